@@ -1,0 +1,1 @@
+"""Graph surgery. Passes choose no numbers and never import torch."""

@@ -1,0 +1,74 @@
+"""Adds nodes and constants under short, fresh names. In a small model, names are much of the file."""
+
+from collections.abc import Callable, Hashable
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from qcompress.model.graph import all_graphs, all_nodes
+from qcompress.plan import Array
+
+SHARED_SIZE = 256
+
+
+class Builder:
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph = graph
+        tensors = [tensor for node in all_nodes(graph) for tensor in (*node.inputs, *node.outputs)]
+        tensors += [tensor for scope in all_graphs(graph) for tensor in (*scope.inputs, *scope.outputs)]
+        taken = {tensor.name for tensor in tensors} | {node.name for node in all_nodes(graph)}
+        self._names = (name for index in count() if (name := f"q{index:x}") not in taken)
+        self._made: dict[Hashable, gs.Tensor] = {}
+
+    def name(self) -> str:
+        return next(self._names)
+
+    def variable(self) -> gs.Variable:
+        return gs.Variable(self.name())
+
+    def constant(self, values: Array) -> gs.Constant:
+        return gs.Constant(self.name(), np.array(values, order="C"))
+
+    def once(self, key: Hashable, make: Callable[[], gs.Tensor]) -> gs.Tensor:
+        """Build a tensor on first use and share it after."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def add(self, op: str, *inputs: gs.Tensor | Array, output: gs.Tensor | None = None, **attrs: Any) -> gs.Tensor:
+        """Append a node and return its output. Arrays become constants, and equal small ones are shared."""
+        output = self.variable() if output is None else output
+        self.graph.nodes.append(gs.Node(op, attrs=attrs, inputs=list(map(self._tensor, inputs)), outputs=[output]))
+        return output
+
+    def reroute_output(self, node: gs.Node) -> tuple[gs.Variable, gs.Variable]:
+        """Give a node a fresh first output. Returns it and the old one, which now needs a new producer."""
+        old, node.outputs[0] = node.outputs[0], self.variable()
+        return node.outputs[0], old
+
+    def _tensor(self, value: gs.Tensor | Array) -> gs.Tensor:
+        if isinstance(value, gs.Tensor):
+            return value
+        if value.size > SHARED_SIZE:
+            return self.constant(value)
+        return self.once((value.dtype.str, value.shape, value.tobytes()), lambda: self.constant(value))
+
+
+def set_bias(node: gs.Node, bias: gs.Tensor) -> None:
+    """Of a Conv or Gemm."""
+    if len(node.inputs) > 2:
+        node.inputs[2] = bias
+    else:
+        node.inputs.append(bias)
+
+
+def disconnect(node: gs.Node) -> None:
+    """Cut a node out, for the next `tidy` to delete."""
+    node.inputs.clear()
+    node.outputs.clear()
+
+
+def tidy(graph: gs.Graph) -> None:
+    graph.cleanup().toposort()

@@ -1,0 +1,67 @@
+from collections import defaultdict
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto, helper
+
+from qcompress.model.graph import constants, optional_input, values_of
+from qcompress.passes.builder import Builder
+from qcompress.passes.emit.packing import unpacked
+from qcompress.passes.emit.wiring import Wiring, scale_of
+from qcompress.plan import SAFE_LEVEL, Array, Range, Weight
+
+DECODER_BYTES = 192
+"""About what the unpacking nodes add to the file. A weight that would save less is stored as plain bytes."""
+
+
+def decode_weights(wiring: Wiring) -> None:
+    """Store each weight as packed codes, and decode it in nodes that fold when the model loads.
+
+    before:  weight ---------------------------------------> layer
+    after:   codes --> unpack --> Cast --> Mul(scales) ----> float layer
+                          '-----> DequantizeLinear(scales) -> int8 layer
+
+    The first folds to a float tensor. The second fuses into the layer, whose bias becomes int32 if it is static.
+    """
+    builder, plan = wiring.builder, wiring.plan
+    tensors = {tensor.name: tensor for tensor in constants(builder.graph)}
+    integer_uses = defaultdict(list)
+    for node, use in wiring.uses("static", "dynamic"):
+        integer_uses[use.weight].append((node, use))
+    for name, weight in plan.weights.items():
+        # uint8 weights cannot saturate, but int8 ones are faster, so only the widest levels pay for them.
+        zero = 128 if name in integer_uses and np.abs(weight.grid.levels.astype(int)).max() > SAFE_LEVEL else 0
+        levels, scales = _levels(builder, weight, zero), builder.constant(weight.grid.scales)
+        for node, use in integer_uses[name]:
+            zeros = np.full(weight.view.rows, zero, np.uint8 if zero else np.int8)
+            node.inputs[1] = builder.add("DequantizeLinear", levels, scales, zeros, axis=weight.view.row_axes[0])
+            if use.kernel == "static" and (bias := optional_input(node, 2)):
+                node.inputs[2] = _integer_bias(builder, values_of(bias), scales, plan.ranges[node.inputs[0].name])
+        if tensors[name].outputs:
+            _decode_to_float(builder, tensors[name], weight, levels, zero)
+
+
+def _levels(builder: Builder, weight: Weight, zero: int) -> gs.Tensor:
+    table = (weight.grid.levels.astype(int) + zero).astype(np.uint8 if zero else np.int8)
+    if weight.view.size * (8 - weight.bits) // 8 <= DECODER_BYTES + (1 << weight.bits):
+        return builder.constant(table[weight.codes])
+    return unpacked(builder, weight.codes, weight.bits, table)
+
+
+def _decode_to_float(builder: Builder, tensor: gs.Constant, weight: Weight, levels: gs.Tensor, zero: int) -> None:
+    dtype = np.dtype(tensor.dtype)
+    tensor.to_variable()
+    values = builder.add("Cast", levels, to=TensorProto.FLOAT)
+    if zero:
+        values = builder.add("Sub", values, np.array(zero, np.float32))
+    scales = weight.view.spread(weight.grid.scales)
+    if dtype == np.float32:
+        builder.add("Mul", values, scales, output=tensor)
+    else:
+        builder.add("Cast", builder.add("Mul", values, scales), to=helper.np_dtype_to_tensor_dtype(dtype), output=tensor)
+
+
+def _integer_bias(builder: Builder, bias: Array, scales: gs.Constant, input_range: Range) -> gs.Tensor:
+    steps = values_of(scales) * scale_of(input_range)
+    codes = np.round(bias / steps.astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32)
+    return builder.add("DequantizeLinear", codes, builder.add("Mul", scales, scale_of(input_range)), axis=0)

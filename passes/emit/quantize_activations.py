@@ -1,0 +1,56 @@
+import onnx_graphsurgeon as gs
+
+from qcompress.model.graph import standard_op
+from qcompress.passes.builder import disconnect
+from qcompress.passes.emit.wiring import Wiring
+
+_TRANSPARENT = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity", "Dropout"}
+
+
+def quantize_activations(wiring: Wiring) -> None:
+    """Put the integer nodes between Q/DQ pairs, which onnxruntime fuses into its int8 kernels.
+
+    before:  x ---------------> Conv --> Relu ----------------->
+    after:   x --> Q --> DQ --> Conv -----------> Q --> DQ ---->
+
+    A Relu or Clip that the range already implies is dropped. Float readers of a float tensor still read it whole.
+    """
+    ranges = wiring.plan.ranges
+    nodes = [wiring.nodes[key] for key in wiring.plan.integer_nodes]
+    made_as_integers = {tensor.name for node in nodes for tensor in node.outputs if tensor.name in ranges}
+    _fence_float_layers(wiring, made_as_integers)
+    for node in nodes:
+        if node.op in ("Relu", "Clip"):
+            producer, result = node.inputs[0].inputs[0], node.outputs[0]
+            disconnect(node)
+            producer.outputs[0] = result
+    for node in nodes:
+        for slot, tensor in enumerate(node.inputs):
+            if tensor.name in ranges and tensor.name not in made_as_integers:
+                node.inputs[slot] = _quantized_copy(wiring, tensor)
+        for slot, tensor in enumerate(node.outputs):
+            if tensor.name in ranges:
+                node.outputs[slot] = wiring.builder.variable()
+                wiring.round_trip(node.outputs[slot], ranges[tensor.name], output=tensor)
+
+
+def _quantized_copy(wiring: Wiring, tensor: gs.Tensor) -> gs.Tensor:
+    grid = wiring.plan.ranges[tensor.name]
+    return wiring.builder.once(("uint8", tensor.name), lambda: wiring.round_trip(tensor, grid))
+
+
+def _fence_float_layers(wiring: Wiring, made_as_integers: set[str]) -> None:
+    """onnxruntime quantizes the weight of a float layer that it finds between DQ and Q. A one-term Sum hides the DQ."""
+    integer = {*wiring.plan.integer_nodes, *(key for key, use in wiring.plan.uses.items() if use.kernel == "dynamic")}
+    for key, node in wiring.nodes.items():
+        weighted = standard_op(node) in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+        if weighted and key not in integer and _follows(node, made_as_integers):
+            node.inputs[0] = wiring.builder.add("Sum", node.inputs[0])
+
+
+def _follows(node: gs.Node, names: set[str]) -> bool:
+    """Whether a node's input is one of `names`, or comes from one through nodes that onnxruntime moves a DQ past."""
+    tensor = node.inputs[0]
+    while tensor.name not in names and tensor.inputs and tensor.inputs[0].op in _TRANSPARENT:
+        tensor = tensor.inputs[0].inputs[0]
+    return tensor.name in names

@@ -1,0 +1,40 @@
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from qcompress.passes.builder import Builder
+from qcompress.passes.emit.wiring import Wiring
+from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
+
+
+def scale_rows(wiring: Wiring) -> None:
+    """Quantize each row of a dynamic MatMul's input by its own peak, so that no sample depends on its batch.
+
+    before:  x ----------------------------------------> MatMul ---------->
+    after:   x --> Div(s) --> Quantize --> Dequantize --> MatMul --> Mul(s)      s = max(abs(row)) / 127
+
+    Layers that read the same input share the work.
+    """
+    builder = wiring.builder
+    for node, _ in wiring.uses("dynamic"):
+        scales, node.inputs[0] = _scaled(wiring, node.inputs[0])
+        product, result = builder.reroute_output(node)
+        builder.add("Mul", product, scales, output=result)
+
+
+def _scaled(wiring: Wiring, tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
+    builder = wiring.builder
+    scales = builder.once(("row scales", tensor.name), lambda: _row_scales(builder, tensor))
+    rows = builder.once(
+        ("rows", tensor.name), lambda: wiring.round_trip(builder.add("Div", tensor, scales), Range(1, 128))
+    )
+    return scales, rows
+
+
+def _row_scales(builder: Builder, tensor: gs.Tensor) -> gs.Tensor:
+    sizes = builder.add("Abs", tensor)
+    if builder.graph.opset < 18:
+        peaks = builder.add("ReduceMax", sizes, axes=[-1])
+    else:
+        peaks = builder.add("ReduceMax", sizes, np.array([-1], np.int64))
+    floored = builder.add("Max", peaks, np.array(ROW_FLOOR, np.float32))
+    return builder.add("Div", floored, np.array(ROW_LEVEL, np.float32))

@@ -1,0 +1,18 @@
+"""Passes that bring a float graph to the form that calibration expects, without changing what it computes."""
+
+from qcompress.model.graph import Model
+from qcompress.passes.builder import tidy
+from qcompress.passes.prepare.fold_affine import fold_affine
+from qcompress.passes.prepare.fold_constants import fold_constants
+from qcompress.passes.prepare.fold_gemm_factors import fold_gemm_factors
+from qcompress.passes.prepare.lift_constants import lift_constants
+
+
+def prepare(model: Model) -> None:
+    for rewrite in (lift_constants, fold_constants, fold_gemm_factors, fold_affine):
+        try:
+            rewrite(model)
+            tidy(model.graph)
+        except Exception as error:
+            error.add_note(f"in the pass {rewrite.__name__}")
+            raise

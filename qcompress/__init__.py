@@ -1,0 +1,20 @@
+"""Compress trained ONNX models to 1-8 bits: `quantize`, `export` and `diff`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from qcompress.errors import UserError
+
+if TYPE_CHECKING:
+    from qcompress.verbs.diff import diff
+    from qcompress.verbs.export import export
+    from qcompress.verbs.quantize import quantize
+
+__all__ = ["UserError", "diff", "export", "quantize"]
+
+
+def __getattr__(name: str) -> object:
+    # The verbs load on first use, so that `--help` waits for neither onnx nor torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'qcompress' has no attribute {name!r}")
+    return getattr(import_module(f"qcompress.verbs.{name}"), name)

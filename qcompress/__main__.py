@@ -1,0 +1,3 @@
+from qcompress.cli.main import main
+
+main()

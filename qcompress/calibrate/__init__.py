@@ -1,0 +1,1 @@
+"""Turns a prepared graph, with or without data, into a Plan."""

@@ -1,0 +1,156 @@
+"""The one walk through the graph. The float and the compressed network advance side by side, node by node, so each
+layer is fitted to the inputs that it will really get and to the outputs that it should give."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qcompress.calibrate.placement import MOVING_OPS, Placement
+from qcompress.calibrate.rows import RowSampler, channel_means
+from qcompress.calibrate.weights import MIN_SCALE, fit_weight, level_limit, weight_without_data
+from qcompress.data.dataset import Feed
+from qcompress.engine.steps import Step, Value, graph_steps, input_values
+from qcompress.errors import UserError
+from qcompress.model.graph import Model, optional_input, output_names, sole_reader, standard_op, values_of
+from qcompress.model.layers import Layer
+from qcompress.plan import Plan, Range, Use, Weight
+from qcompress.progress import Progress, track
+from qcompress.quantizers.activation import choose_range, round_rows, round_to_range
+from qcompress.quantizers.curvature import T, measured_curvature, refit
+from qcompress.quantizers.fit import Problem
+from qcompress.settings import Settings
+
+Stream = list[dict[str, Value]]
+"""For each batch, the values that later nodes still need."""
+
+
+class Walk:
+    def __init__(self, model: Model, settings: Mapping[Layer, Settings], placement: Placement, seed: int) -> None:
+        self._model, self._settings, self._placement = model, settings, placement
+        self._random = torch.Generator().manual_seed(seed)
+        self._outputs = output_names(model.graph)
+        self._exact: Stream = []
+        self._quantized: Stream = []
+        self._weights: dict[str, Weight] = {}
+        self._uses: dict[str, Use] = {}
+        self._ranges: dict[str, Range] = {}
+
+    def run(self, feeds: Iterable[Feed], progress: Progress) -> Plan:
+        self._exact = [input_values(self._model, feed) for feed in feeds]
+        self._quantized = [dict(values) for values in self._exact]
+        layers: dict[str, list[Layer]] = {}
+        for layer in self._settings:
+            layers.setdefault(layer.key, []).append(layer)
+        steps = graph_steps(self._model)
+        needed = [i for i, step in enumerate(steps) if step.key in layers or step.key in self._placement.reads]
+        for step in track(progress, "Calibrating", steps[: max(needed, default=-1) + 1]):
+            self._advance(step, layers.get(step.key, []))
+        for layer in self._settings:
+            self._fit_without_data(layer)
+        integer_nodes = tuple(step.key for step in steps if step.key in self._placement.reads)
+        return Plan(self._weights, self._uses, self._ranges, integer_nodes)
+
+    def _advance(self, step: Step, layers: list[Layer]) -> None:
+        inputs, targets = self._quantized_inputs(step), []
+        for exact, values in zip(self._exact, inputs, strict=True):
+            exact.update(step.run(exact))
+            if layers and layers[0].linear:
+                # Where shapes depend on values the two networks can part, and the float layer is the next best guide.
+                paired = exact[step.reads[0]].shape == values[step.reads[0]].shape
+                targets.append((exact if paired else step.run(values))[step.key])
+            _free(exact, step)
+        if targets:
+            outputs = self._run_layer(step, layers[0], inputs, targets)
+        else:
+            weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer)) for layer in layers}
+            outputs = [step.run(inputs.pop(0) | weights) for _ in self._quantized]
+        for name in filter(self._placement.writes.__contains__, list(outputs[0])):
+            moved = step.node.op in MOVING_OPS
+            self._ranges[name] = self._ranges[step.reads[0]] if moved else choose_range([o[name] for o in outputs])
+            for made in outputs:
+                made[name] = round_to_range(made[name], self._ranges[name])
+        for values, made in zip(self._quantized, outputs, strict=True):
+            values.update(made)
+            _free(values, step)
+
+    def _quantized_inputs(self, step: Step) -> Stream:
+        """Takes a step's inputs from the compressed stream, as its kernel would see them."""
+        inputs = [{name: values[name] for name in step.reads} for values in self._quantized]
+        for values in self._quantized:
+            _free(values, step)
+        for name in sorted(set(self._placement.reads.get(step.key, ())) - self._placement.writes):
+            if name not in self._ranges:
+                self._ranges[name] = choose_range([values[name] for values in inputs])
+            for values in inputs:
+                values[name] = round_to_range(values[name], self._ranges[name])
+        if self._placement.kernels.get(step.key) == "dynamic":
+            inputs = [{name: round_rows(value) for name, value in values.items()} for values in inputs]
+        return inputs
+
+    def _fit_without_data(self, layer: Layer) -> Weight:
+        if layer.weight_name not in self._weights:
+            users = [other for other in self._settings if other.weight is layer.weight]
+            on_int8 = any(user.key in self._placement.kernels for user in users)
+            floor = self._min_scales(layer) if on_int8 else None
+            self._weights[layer.weight_name] = weight_without_data(layer, self._settings[layer], floor)
+        return self._weights[layer.weight_name]
+
+    def _run_layer(self, step: Step, layer: Layer, inputs: Stream, targets: list[Tensor]) -> Stream:
+        settings, key = self._settings[layer], layer.key
+        sources = [values[step.reads[0]] for values in inputs]
+        means = channel_means(layer, targets)
+        if not means.isfinite().all():
+            raise UserError(f"On this data, the float model's layer {layer.name!r} gives NaN or infinity. Check the data.")
+        sampler = RowSampler(layer, targets, self._random)
+        # A shared weight fitted to one of its layers would suit the others less.
+        if settings.rounding == "feedback" and len(layer.weight.outputs) == 1 and sampler.count > 1:
+            problem = self._regression(layer, sampler.inputs(sources), sampler.outputs(targets) + self._skip_drift(layer, sampler))
+            self._weights[layer.weight_name] = fit_weight(layer, problem, settings)
+        weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer))}
+        outputs = [step.run(inputs.pop(0) | weights) for _ in sources]
+        correction = None
+        if settings.rounding == "feedback":
+            correction = means - channel_means(layer, [made[key] for made in outputs])
+            for made in outputs:
+                made[key].movedim(layer.channel_axis, -1).add_(correction)
+        kernel = self._placement.kernels.get(key, "float")
+        self._uses[key] = Use(layer.weight_name, kernel, None if correction is None else correction.numpy())
+        return outputs
+
+    def _skip_drift(self, layer: Layer, sampler: RowSampler) -> Tensor | float:
+        """The error on a residual branch that is about to be added to this layer's output."""
+        add = sole_reader(layer.node.outputs[0], self._outputs)
+        if add is None or standard_op(add) != "Add" or not T("SK",1):
+            return 0
+        [skip] = (tensor.name for tensor in add.inputs if tensor.name != layer.key)
+        pairs = list(zip(self._exact, self._quantized, strict=True))
+        if not all(skip in q and exact[skip].shape == q[skip].shape == exact[layer.key].shape for exact, q in pairs):
+            return 0
+        return sampler.outputs([exact[skip] for exact, _ in pairs]) - sampler.outputs([q[skip] for _, q in pairs])
+
+    def _regression(self, layer: Layer, inputs: Tensor, targets: Tensor) -> Problem:
+        inputs -= inputs.mean(1, keepdim=True)
+        matrices, curvature = torch.from_numpy(layer.matrices()), measured_curvature(inputs)
+        fitted = refit(matrices, inputs, T("RF",1.0)*(targets - inputs @ matrices.mT), curvature)
+        limit = level_limit(self._settings[layer], layer.key in self._placement.kernels)
+        return Problem(fitted, curvature, self._min_scales(layer), limit)
+
+    def _min_scales(self, layer: Layer) -> Tensor:
+        """A static layer's bias is int32, in steps of the input's scale times the weight's. Leave it room."""
+        floor, bias = np.full(layer.view.rows, MIN_SCALE), optional_input(layer.node, 2)
+        if self._placement.kernels.get(layer.key) == "static" and bias is not None:
+            floor += np.abs(values_of(bias)) / (self._ranges[layer.node.inputs[0].name].scale * 2**28)
+        if self._settings[layer].scales == "layer":
+            floor[:] = floor.max()
+        return torch.from_numpy(floor).float().view(layer.view.groups, -1)
+
+
+def _tensor(layer: Layer, weight: Weight) -> Tensor:
+    return torch.from_numpy(weight.dequantize().astype(layer.weight.dtype))
+
+
+def _free(values: dict[str, Value], step: Step) -> None:
+    for name in step.frees:
+        values.pop(name, None)

@@ -1,0 +1,81 @@
+"""Reads the TOML config and applies it to a model's layers."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from qcompress.errors import UserError, listed
+from qcompress.files import read_bytes
+from qcompress.model.layers import Layer
+from qcompress.settings import Config, Rule, Settings, is_op, matches
+
+AnyRule = TypeVar("AnyRule", bound=Rule)
+MAX_CONFIG_BYTES = 16 << 20
+
+
+def read_config(path: Path) -> Config:
+    try:
+        table = tomllib.loads(read_bytes(path, MAX_CONFIG_BYTES).decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    table = _tidy(table, str(path))
+    for section in ("op", "layer"):
+        if isinstance(rules := table.get(section), dict):
+            table[section] = {key: _section_rule(rule, f"{path}, [{section}.{key}]") for key, rule in rules.items()}
+    return checked(table, Config, str(path))
+
+
+def _section_rule(table: object, where: str) -> Rule:
+    if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
+        raise UserError(f'{where} is not a table of settings. Write [layer."pattern"], quotes included, or [op.Conv].')
+    return checked(_tidy(table, where), Rule, where)
+
+
+def _tidy(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Accept `Act-Bits = "Float"` for `act_bits = "float"`."""
+    tidied = {
+        key.strip().lower().replace("-", "_"): value.strip().lower() if isinstance(value, str) else value
+        for key, value in table.items()
+    }
+    if len(tidied) < len(table):
+        raise UserError(f"{where} sets one key twice, in two spellings, among {listed(table)}. Remove one.")
+    return tidied
+
+
+def checked(values: Mapping[str, Any], kind: type[AnyRule], where: str) -> AnyRule:
+    """Check settings, from a file or from the caller, against their types."""
+    if unknown := [key for key in values if key not in kind.__struct_fields__]:
+        raise UserError(f"{where}: unknown key {listed(unknown)}. The keys are {listed(kind.__struct_fields__, 20)}.")
+    values = {**values, "act_bits": 8} if values.get("act_bits") == "8" else values
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`$.", "`")
+        raise UserError(f"{where}: {problem}. docs/config.md lists the values that each setting takes.") from None
+
+
+def settle_layers(config: Config, defaults: Settings, layers: Sequence[Layer]) -> dict[Layer, Settings]:
+    """Each layer's settings. A rule that fits no layer is a mistake, and so is a split over one weight."""
+    for key in config.op:
+        if not any(is_op(key, layer.node.op) for layer in layers):
+            found = listed(dict.fromkeys(layer.node.op for layer in layers))
+            raise UserError(f"The config's [op.{key}] matches no layer. This model's layers are of type {found}.")
+    for pattern in config.layer:
+        if not any(matches(pattern, layer.names) for layer in layers):
+            found = listed(layer.name for layer in layers)
+            raise UserError(f"The config's pattern {pattern!r} matches no layer. The layers are named {found}.")
+    settled = {layer: config.settle(defaults, layer.node.op, layer.names) for layer in layers}
+    first_users: dict[str, Layer] = {}
+    for layer in layers:
+        first = first_users.setdefault(layer.weight_name, layer)
+        if msgspec.structs.replace(settled[layer], act_bits=settled[first].act_bits) != settled[first]:
+            raise UserError(
+                f"Layers {first.name!r} and {layer.name!r} share one weight, but the config treats them differently. "
+                f"Name the weight, {layer.weight_name!r}, to set both."
+            )
+    return settled

@@ -1,0 +1,14 @@
+"""The one exception for mistakes that the user can put right."""
+
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad usage or input. The message says what is wrong, where, and what to do."""
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    """Quote names for a message, cutting a long list short."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest if quoted else "none"

@@ -1,0 +1,62 @@
+"""Reading inputs with clear errors, and writing outputs whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from qcompress.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        if (size := path.stat().st_size) > limit:
+            raise UserError(f"{path} holds {size:,} bytes, and the limit for this kind of file is {limit:,}.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuse, before any long work, an output that could not or must not be written."""
+    sources = [source for source in inputs if source.exists()]
+    for output in outputs:
+        with _writing(output):
+            if not output.parent.is_dir():
+                raise UserError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or change -o.")
+            if output.exists() and not output.is_file():
+                raise UserError(f"Cannot write {output}: it is not a file. Give -o a file name.")
+            if output.exists() and any(output.samefile(source) for source in sources):
+                raise UserError(f"{output} is an input and would be overwritten. Give -o another name.")
+            if not os.access(output.parent, os.W_OK):
+                raise UserError(f"Cannot write in {output.parent}: permission denied. Give -o another folder.")
+
+
+@contextmanager
+def staged(contents: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
+    """Write each file beside its target and yield where. Targets change only if the block succeeds."""
+    drafts = {target: target.with_name(f".qcompress-{secrets.token_hex(8)}.tmp") for target in contents}
+    try:
+        for target, draft in drafts.items():
+            with _writing(target), draft.open("xb") as file:
+                file.write(contents[target])
+                file.flush()
+                os.fsync(file.fileno())
+        yield drafts
+        for target, draft in drafts.items():
+            with _writing(target):
+                draft.replace(target)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror}. Make room, or give -o another place.") from None

@@ -1,0 +1,121 @@
+"""Moves between onnx and onnx-graphsurgeon without the losses of a plain import and export."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from qcompress.plan import Array
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: gs.Graph
+    header: onnx.ModelProto
+    """The model less its nodes and tensors: graphsurgeon would lose the metadata and input documentation."""
+
+
+def import_model(proto: onnx.ModelProto) -> Model:
+    header = onnx.ModelProto()
+    header.CopyFrom(proto)
+    for field in ("node", "initializer", "value_info", "quantization_annotation"):
+        header.graph.ClearField(field)
+    # Parsing again frees the copied weights, which protobuf keeps until their message dies.
+    header = onnx.ModelProto.FromString(header.SerializeToString())
+    # An initializer that is also an input is a default for the caller to override. Passes must see a plain input.
+    inputs = {value.name for value in proto.graph.input}
+    header.graph.initializer.extend(tensor for tensor in proto.graph.initializer if tensor.name in inputs)
+    graph = gs.import_onnx(proto)
+    for tensor in graph.tensors().values() if header.graph.initializer else ():
+        if tensor.name in inputs and isinstance(tensor, gs.Constant):
+            graph.inputs.append(tensor.to_variable(tensor.dtype, tensor.shape))
+    for node in all_nodes(graph):
+        if node.op != "Constant":
+            # graphsurgeon cannot export an empty list, and an absent one means the same.
+            node.attrs = {key: value for key, value in node.attrs.items() if not _is_empty_list(value)}
+    return Model(graph, header)
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
+
+
+def export_model(model: Model) -> onnx.ModelProto:
+    exported = gs.export_onnx(model.graph, do_type_check=False).graph
+    _store_constants_once(exported)
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.header)
+    proto.graph.node.extend(exported.node)
+    proto.graph.initializer.extend(exported.initializer)
+    return proto
+
+
+def _store_constants_once(top: onnx.GraphProto) -> None:
+    """graphsurgeon copies a constant into every subgraph that reads it. Keep one copy, at the top."""
+    copies = Counter(tensor.name for graph in proto_graphs(top) for tensor in graph.initializer)
+    at_top = {tensor.name for tensor in top.initializer}
+    for graph in list(proto_graphs(top))[1:]:
+        for index in reversed(range(len(graph.initializer))):
+            if copies[name := graph.initializer[index].name] > 1:
+                if name not in at_top:
+                    top.initializer.append(graph.initializer[index])
+                    at_top.add(name)
+                del graph.initializer[index]
+
+
+def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph, then the bodies of its If, Loop and Scan nodes at any depth."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from proto_graphs(attribute.g)
+
+
+def all_graphs(graph: gs.Graph) -> list[gs.Graph]:
+    return [graph, *graph.subgraphs(recursive=True)]
+
+
+def all_nodes(graph: gs.Graph) -> list[gs.Node]:
+    return [node for scope in all_graphs(graph) for node in scope.nodes]
+
+
+def constants(graph: gs.Graph) -> list[gs.Constant]:
+    """Every constant that a node reads, once."""
+    found = {id(tensor): tensor for node in all_nodes(graph) for tensor in node.inputs}
+    return [tensor for tensor in found.values() if isinstance(tensor, gs.Constant)]
+
+
+def node_key(node: gs.Node) -> str:
+    """The name under which the Plan knows a node."""
+    return str(next(tensor.name for tensor in node.outputs if tensor.name))
+
+
+def standard_op(node: gs.Node) -> str:
+    """The operator's type, with its domain in front unless that is ONNX's own."""
+    return str(node.op) if node.domain in (None, "", "ai.onnx") else f"{node.domain}.{node.op}"
+
+
+def optional_input(node: gs.Node, slot: int) -> gs.Tensor | None:
+    return node.inputs[slot] if len(node.inputs) > slot and node.inputs[slot].name else None
+
+
+def is_float_constant(tensor: gs.Tensor | None) -> bool:
+    return isinstance(tensor, gs.Constant) and tensor.dtype in (np.float32, np.float16, np.float64)
+
+
+def values_of(tensor: gs.Constant) -> Array:
+    values: Array = tensor.values
+    return values
+
+
+def output_names(graph: gs.Graph) -> set[str]:
+    return {tensor.name for scope in all_graphs(graph) for tensor in scope.outputs}
+
+
+def sole_reader(tensor: gs.Tensor, outputs: set[str]) -> gs.Node | None:
+    """The one node that reads a tensor, if it has one and is not among the graphs' `outputs`."""
+    return tensor.outputs[0] if len(tensor.outputs) == 1 and tensor.name not in outputs else None

@@ -1,0 +1,133 @@
+"""Finds the weighted layers of a graph, and reads each weight as matrices."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from qcompress.errors import UserError
+from qcompress.model.graph import (
+    all_nodes,
+    constants,
+    is_float_constant,
+    node_key,
+    optional_input,
+    standard_op,
+    values_of,
+)
+from qcompress.plan import Array, View
+
+NOTABLE_SIZE = 2048
+"""Smaller constants are not worth a mention, nor worth treating as an embedding."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One node's use of one weight."""
+
+    node: gs.Node
+    weight: gs.Constant
+    view: View
+    linear: bool
+    """A top-level `output = matrices @ input + bias`: the form that calibration and the int8 kernels need."""
+
+    @property
+    def name(self) -> str:
+        return str(self.node.name) or self.key
+
+    @property
+    def key(self) -> str:
+        return node_key(self.node)
+
+    @property
+    def weight_name(self) -> str:
+        return str(self.weight.name)
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """What a config pattern may match."""
+        return self.name, self.weight_name
+
+    @property
+    def channel_axis(self) -> Literal[1, -1]:
+        """Of a linear layer's input and output."""
+        return 1 if self.node.op == "Conv" else -1
+
+    def matrices(self) -> Array:
+        return self.view.matrices(values_of(self.weight)).astype(np.float32)
+
+
+def find_layers(graph: gs.Graph) -> list[Layer]:
+    """In graph order. The first use of a shared weight decides its view."""
+    top_level = {id(node) for node in graph.nodes}
+    views: dict[str, View] = {}
+    layers = []
+    for node in all_nodes(graph):
+        for slot, view in _weight_views(node):
+            weight = node.inputs[slot]
+            first_view = views.setdefault(weight.name, view)
+            linear = id(node) in top_level and slot == 1 and view == first_view and _is_linear(node)
+            layers.append(Layer(node, weight, first_view, linear))
+    return layers
+
+
+def _weight_views(node: gs.Node) -> Iterator[tuple[int, View]]:
+    for slot, tensor in enumerate(node.inputs):
+        if is_float_constant(tensor) and len(tensor.shape) > 1 and 0 not in tensor.shape:
+            shape = tuple(int(size) for size in tensor.shape)
+            if row_axes := _row_axes(node, slot, shape):
+                yield slot, View(shape, row_axes, node.attrs.get("group", 1) if node.op == "Conv" else 1)
+
+
+def _row_axes(node: gs.Node, slot: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of an input that index output channels; none if the input is not a weight."""
+    rank = len(shape)
+    match standard_op(node), slot:
+        case "Conv", 1:
+            return (0,)
+        case "ConvTranspose", 1:
+            return (1,) if node.attrs.get("group", 1) == 1 else (0,)
+        case "Gemm", 0:
+            return (1,) if node.attrs.get("transA") else (0,)
+        case "Gemm", 1:
+            return (0,) if node.attrs.get("transB") else (1,)
+        case "MatMul", 0:
+            return tuple(range(rank - 1))
+        case "MatMul", 1:
+            return (*range(rank - 2), rank - 1)
+        case "LSTM" | "GRU" | "RNN", 1 | 2:
+            return (0, 1)
+        case "Gather", 0 if math.prod(shape) >= NOTABLE_SIZE:
+            return (node.attrs.get("axis", 0) % rank,)
+    return ()
+
+
+def _is_linear(node: gs.Node) -> bool:
+    if isinstance(node.inputs[0], gs.Constant):
+        return False
+    bias = optional_input(node, 2)
+    plain_bias = bias is None or (is_float_constant(bias) and len(bias.shape) == 1)
+    if node.op == "Gemm":
+        factors = node.attrs.get("alpha", 1), node.attrs.get("beta", 1)
+        return plain_bias and factors == (1, 1) and not node.attrs.get("transA")
+    return plain_bias if node.op == "Conv" else node.op == "MatMul" and len(node.inputs[1].shape) == 2
+
+
+def check_finite(layers: list[Layer], where: str) -> None:
+    for layer in layers:
+        for tensor in filter(is_float_constant, layer.node.inputs):
+            if not np.isfinite(values_of(tensor)).all():
+                raise UserError(
+                    f"{where}: {tensor.name!r}, in layer {layer.name!r}, holds NaN or infinity. "
+                    "Export the model from a checkpoint that has not diverged."
+                )
+
+
+def other_float_constants(graph: gs.Graph, layers: list[Layer]) -> list[gs.Constant]:
+    """Large float constants that are the weight of no layer."""
+    weights = {layer.weight_name for layer in layers}
+    large = (tensor for tensor in constants(graph) if math.prod(tensor.shape) >= NOTABLE_SIZE)
+    return [tensor for tensor in large if is_float_constant(tensor) and tensor.name not in weights]

@@ -1,0 +1,120 @@
+"""Reads an ONNX file, refuses a bad one by its cause, and brings a good one to one form."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from qcompress.errors import UserError
+from qcompress.files import read_bytes
+from qcompress.model.graph import proto_graphs
+
+MAX_MODEL_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+LOWEST_OPSET = 13  # The first with a scale a channel in DequantizeLinear.
+HIGHEST_OPSET = 27  # onnxruntime has no DequantizeLinear kernel above it.
+
+_OTHER_FILES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint, not an ONNX file. Unpack it or export it to ONNX",
+    b"\x89QCZ": "is a qcompress archive, not an ONNX file. Run `qcompress export` on it",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    proto: onnx.ModelProto
+    """Without its external data."""
+    side_files: tuple[Path, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in (self.path, *self.side_files))
+
+
+def read_model(path: Path) -> ModelFile:
+    content = read_bytes(path, MAX_MODEL_BYTES)
+    if not content:
+        raise UserError(f"{path} is empty. Export or download the model again.")
+    for start, problem in _OTHER_FILES.items():
+        if content.startswith(start):
+            raise UserError(f"{path} {problem}.")
+    try:
+        proto = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not proto.graph.output or not proto.opset_import:
+        raise UserError(f"{path} is cut short, corrupt or not an ONNX file. Export or download the model again.")
+    side_files = sorted({path.parent / location for location in _external_locations(proto)})
+    for file in side_files:
+        if not file.is_file():
+            raise UserError(f"{path} keeps its weights in {file}, which is missing. Copy it beside the model.")
+    return ModelFile(path, proto, tuple(side_files))
+
+
+def _external_locations(proto: onnx.ModelProto) -> list[str]:
+    graphs = list(proto_graphs(proto.graph))
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for graph in graphs for node in graph.node for attribute in node.attribute]
+    external = filter(external_data_helper.uses_external_data, tensors)
+    return [entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"]
+
+
+def normalized(file: ModelFile) -> onnx.ModelProto:
+    """The model with its weights in memory, no functions or sparse tensors, and an opset that we can write."""
+    if file.size > MAX_MODEL_BYTES:
+        raise UserError(f"{file.path} holds {file.size:,} bytes with its side files. qcompress takes models to 2 GB.")
+    proto = file.proto
+    external_data_helper.load_external_data_for_model(proto, str(file.path.parent))
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
+    for graph in proto_graphs(proto.graph):
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+    _drop_weights_from_inputs(proto)
+    proto.ir_version = max(proto.ir_version, 7)
+    return _within_opsets(proto, file.path)
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _drop_weights_from_inputs(proto: onnx.ModelProto) -> None:
+    """Old exporters list every initializer as an input. A model with only a few such inputs means them."""
+    inputs = {value.name for value in proto.graph.input}
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    matrices = {tensor.name for tensor in proto.graph.initializer if len(tensor.dims) > 1}
+    if proto.ir_version < 4 or (matrices and matrices <= inputs):
+        real = [value for value in proto.graph.input if value.name not in stored]
+        proto.graph.ClearField("input")
+        proto.graph.input.extend(real)
+
+
+def _within_opsets(proto: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
+    if opset is None:
+        proto.opset_import.add(domain="", version=LOWEST_OPSET)
+    elif (target := min(max(opset, LOWEST_OPSET), HIGHEST_OPSET)) != opset:
+        try:
+            converted = onnx.version_converter.convert_version(proto, target)
+        except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+            raise UserError(
+                f"{path} has opset {opset}, and onnx cannot convert it to {target} ({str(error).strip()}). "
+                f"Export it again at an opset from {LOWEST_OPSET} to {HIGHEST_OPSET}."
+            ) from None
+        # The converter loses documentation, so take only what it is for.
+        for field in ("node", "initializer"):
+            proto.graph.ClearField(field)
+            getattr(proto.graph, field).extend(getattr(converted.graph, field))
+        proto.ClearField("opset_import")
+        proto.opset_import.extend(converted.opset_import)
+    return proto

@@ -1,0 +1,113 @@
+"""The Plan: every number that compression chose. Passes turn it into ONNX, and the archive stores it.
+
+One representation serves every method: `weight = scale[row] * levels[code]`. The structs are the archive's schema,
+so a new field needs a default that means what older archives meant.
+"""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+SAFE_LEVEL = 64
+"""Without VNNI, x86 sums two uint8 x int8 products in 16 bits. Levels up to this size cannot saturate that sum."""
+
+ROW_LEVEL, ROW_FLOOR = 127, 1e-20
+"""A dynamic input's rows are scaled by `max(peak, ROW_FLOOR) / ROW_LEVEL`."""
+
+Kernel = Literal["float", "static", "dynamic"]
+"""How a layer takes its input: as float, as uint8 in a fixed range, or as uint8 scaled row by row at run time."""
+
+
+class View(Struct, frozen=True, omit_defaults=True):
+    """How a weight tensor reads as matrices `[groups, rows, columns]`. A row makes one output channel."""
+
+    shape: tuple[int, ...]
+    row_axes: tuple[int, ...]
+    groups: int = 1
+    """Each group of rows sees its own inputs."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.row_axes)
+
+    def matrices(self, tensor: Array) -> Array:
+        rows_first = np.moveaxis(tensor, self.row_axes, range(len(self.row_axes)))
+        return rows_first.reshape(self.groups, self.rows // self.groups, -1)
+
+    def tensor(self, matrices: Array) -> Array:
+        order = [*self.row_axes, *(axis for axis in range(len(self.shape)) if axis not in self.row_axes)]
+        return matrices.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    def spread(self, per_row: Array) -> Array:
+        """One value a row, shaped to broadcast against the tensor."""
+        return per_row.reshape([size if axis in self.row_axes else 1 for axis, size in enumerate(self.shape)])
+
+
+class Grid(Struct, frozen=True, omit_defaults=True):
+    """The values that a weight takes at one width."""
+
+    levels: Array
+    """int8, indexed by code."""
+    scales: Array
+    """Positive float32, one a row."""
+
+
+class Weight(Struct, frozen=True, omit_defaults=True):
+    """A quantized tensor, stored once however many nodes share it."""
+
+    view: View
+    method: str
+    codes: Array
+    """uint8, in the tensor's shape."""
+    grids: dict[int, Grid]
+    """By width. Every grid reads the same codes, which are stored at the top width."""
+
+    @property
+    def bits(self) -> int:
+        return max(self.grids)
+
+    @property
+    def grid(self) -> Grid:
+        return self.grids[self.bits]
+
+    def dequantize(self) -> Array:
+        values: Array = self.grid.levels[self.codes] * self.view.spread(self.grid.scales)
+        return values
+
+
+class Range(Struct, frozen=True, omit_defaults=True):
+    """A uint8 activation grid: `value = scale * (code - zero)`."""
+
+    scale: float
+    zero: int
+
+
+class Use(Struct, frozen=True, omit_defaults=True):
+    """One calibrated Conv, Gemm or MatMul node."""
+
+    weight: str
+    kernel: Kernel = "float"
+    correction: Array | None = None
+    """float32, added to each output channel's bias."""
+
+
+class Plan(Struct, frozen=True, omit_defaults=True):
+    """Nodes are keyed by their first output's name, as real nodes are often unnamed."""
+
+    weights: dict[str, Weight]
+    uses: dict[str, Use] = {}
+    ranges: dict[str, Range] = {}
+    """By tensor."""
+    integer_nodes: tuple[str, ...] = ()
+    """The nodes that read and write uint8 wherever a tensor has a range: static layers, and the nodes between them."""
+    sensitivities: dict[str, float] = {}
+    """By weight: the relative noise power that it would add to the model's outputs at a width of zero."""

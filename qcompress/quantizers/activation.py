@@ -1,0 +1,59 @@
+"""uint8 activations: choosing a range, and rounding as the exported graph does."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
+from qcompress.quantizers.curvature import T
+
+_BINS = 2048
+_SAMPLED_VALUES = 1 << 21
+_KEPT = torch.logspace(0, -1, 24)
+CLIPPING_COST = T("CC",4.0)
+"""Clipping errors all point one way and fall on the strongest signals, so they cost more than rounding errors."""
+
+
+def range_between(low: float, high: float) -> Range:
+    """The grid that holds zero exactly and spans the bounds."""
+    low, high = min(low, 0), max(high, 0)
+    scale = float(torch.tensor((high - low) / 255, dtype=torch.float32))
+    return Range(scale, round(-low / scale)) if scale > 1e-12 else Range(1e-12 if high > low else 1 / 255, 0)
+
+
+def choose_range(batches: Sequence[Tensor]) -> Range:
+    """The range with the least rounding and clipping error. It never reaches past what the data holds."""
+    flat = [batch.permute(*batch.dim_order()).flatten() for batch in batches if batch.numel()]
+    low, high = min((float(v.amin()) for v in flat), default=0), max((float(v.amax()) for v in flat), default=0)
+    low, high = min(low, 0), max(high, 0)
+    if high - low < 1e-9:
+        return range_between(low, high)
+    stride = _odd_stride(sum(map(len, flat)) // _SAMPLED_VALUES)
+    values = torch.cat([part[::stride] for part in flat])
+    counts = values.histc(_BINS, low, high)
+    centres = low + (torch.arange(_BINS) + 0.5) * ((high - low) / _BINS)
+    lows, highs = low * _KEPT, high * _KEPT
+    below = (lows[:, None] - centres).clamp(min=0).square() @ counts
+    above = (centres - highs[:, None]).clamp(min=0).square() @ counts
+    rounding = ((highs - lows[:, None]) / 255).square() / 12 * values.count_nonzero()
+    row, column = divmod(int((rounding + CLIPPING_COST * (below[:, None] + above)).argmin()), len(_KEPT))
+    return range_between(float(lows[row]), float(highs[column]))
+
+
+def _odd_stride(least: int) -> int:
+    """A stride that shares no factor with the usual channel counts, so that it visits every channel."""
+    return 1 if least < 7 else next(n for n in range(least, 2 * least + 2) if all(n % p for p in (2, 3, 5, 7)))
+
+
+def round_to_range(values: Tensor, grid: Range) -> Tensor:
+    return (values / grid.scale).round_().clamp_(-grid.zero, 255 - grid.zero).mul_(grid.scale)
+
+
+def row_scales(values: Tensor) -> Tensor:
+    return values.abs().amax(-1, keepdim=True).clamp(min=ROW_FLOOR) / ROW_LEVEL
+
+
+def round_rows(values: Tensor) -> Tensor:
+    scales = row_scales(values)
+    return (values / scales).round_().mul_(scales)

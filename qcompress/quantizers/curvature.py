@@ -1,0 +1,103 @@
+"""How a layer's output error grows with its weights' error: the covariance of its input, factored.
+
+With `covariance = lower @ lower.T`, a row's output error is `|weight error @ lower|^2`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import os
+def T(k, d):
+    return type(d)(os.environ.get(k, d))
+
+MAX_COLUMNS = 6144
+"""Wider layers are split into blocks whose inputs count as unrelated, as time grows with the cube of the width."""
+
+_GRAM_STRIP = 384
+
+
+@dataclass(frozen=True)
+class Block:
+    columns: Tensor
+    """`[groups, k]`: which of the layer's columns, by rising variance."""
+    lower: Tensor
+    """`[groups, k, k]`, in that order."""
+
+    def take(self, matrices: Tensor) -> Tensor:
+        return matrices.gather(2, self.columns[:, None].expand(-1, matrices.shape[1], -1))
+
+    def put(self, matrices: Tensor, values: Tensor) -> None:
+        matrices.scatter_(2, self.columns[:, None].expand_as(values), values)
+
+
+Curvature = list[Block]
+
+
+def factor(covariance_of: Callable[[slice], Tensor], columns: int, damping: float) -> Curvature:
+    """`covariance_of` gives `[groups, k, k]` for a span of columns. `damping` is a share of the mean variance."""
+    count = -(-columns // MAX_COLUMNS)
+    spans = [slice(columns * index // count, columns * (index + 1) // count) for index in range(count)]
+    return [_factor_block(covariance_of(span), span.start, damping) for span in spans]
+
+
+def _factor_block(covariance: Tensor, start: int, damping: float) -> Block:
+    variances = covariance.diagonal(dim1=1, dim2=2)
+    order = variances.argsort(dim=1, stable=True)
+    mean = variances.mean(1, keepdim=True)
+    ridge = damping * torch.where(mean > 0, mean, 1) * (1-T("DG",0.0)) + damping*T("DG",0.0)*variances.gather(1,order)
+    ordered = covariance[torch.arange(len(order))[:, None], order].gather(2, order[:, None].expand_as(covariance))
+    ordered.diagonal(dim1=1, dim2=2).add_(ridge)
+    while (result := torch.linalg.cholesky_ex(ordered)).info.any():
+        ridge = 10 * ridge  # Rounding can leave a singular covariance slightly indefinite.
+        ordered.diagonal(dim1=1, dim2=2).add_(ridge)
+        assert ridge.isfinite().all()
+    return Block(order + start, result.L)
+
+
+def measured_curvature(inputs: Tensor) -> Curvature:
+    """From centred input rows `[groups, samples, columns]`."""
+    _, samples, columns = inputs.shape
+    # Few samples for many columns leave directions unseen, and rounding would push its error into them.
+    damping = T("D0",0.01) + T("D1",0.1) * min(columns / samples, 4)
+    return factor(lambda span: _gram(inputs[:, :, span]).div_(samples), columns, damping)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows.mT @ rows` at half the cost, by symmetry."""
+    groups, _, columns = rows.shape
+    gram = rows.new_empty(groups, columns, columns)
+    for start in range(0, columns, _GRAM_STRIP):
+        end = start + _GRAM_STRIP
+        strip = rows[:, :, start:end].mT @ rows[:, :, :end]
+        gram[:, start:end, :end], gram[:, :end, start:end] = strip, strip.mT
+    return gram
+
+
+def refit(weights: Tensor, inputs: Tensor, drift: Tensor, curvature: Curvature) -> Tensor:
+    """Ridge regression of `drift [groups, samples, rows]` on the inputs, added to the weights.
+
+    The layer then undoes what it can of the error that earlier layers have put into its input.
+    """
+    fitted, start = weights.clone(), 0
+    for block in curvature:
+        span = inputs[:, :, start : start + block.columns.shape[1]]
+        cross = Block(block.columns - start, block.lower).take(drift.mT @ span).mT / inputs.shape[1]
+        half = torch.linalg.solve_triangular(block.lower, cross, upper=False)
+        step = torch.linalg.solve_triangular(block.lower.mT, half, upper=True).mT
+        block.put(fitted, block.take(weights) + step)
+        if block is not curvature[-1]:
+            drift = drift - span @ (fitted - weights)[:, :, start : start + span.shape[2]].mT
+        start += span.shape[2]
+    return fitted
+
+
+def importance(curvature: Curvature) -> Tensor:
+    """`[groups, 1, columns]`: what rounding each column costs, once the others have made up for it."""
+    columns = sum(block.columns.shape[1] for block in curvature)
+    costs = curvature[0].lower.new_empty(len(curvature[0].lower), 1, columns)
+    for block in curvature:
+        block.put(costs, block.lower.diagonal(dim1=1, dim2=2)[:, None].square())
+    return costs

@@ -1,0 +1,1 @@
+"""Measures files in onnxruntime. Nothing here imports torch."""

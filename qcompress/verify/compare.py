@@ -1,0 +1,124 @@
+"""Runs two models over the same data and measures how far they part."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnxruntime as ort
+from msgspec import Struct
+
+from qcompress.data.dataset import Dataset
+from qcompress.errors import UserError
+from qcompress.plan import Array
+from qcompress.progress import Progress, track
+from qcompress.verify.session import run_user_model
+
+MAX_SQNR = 200.0
+"""What identical outputs report, as JSON has no infinity."""
+
+
+class Comparison(Struct, frozen=True):
+    """Percentages and decibels. A figure is None where the outputs or the labels do not allow it."""
+
+    samples: int
+    sqnr: dict[str, float]
+    """For each numeric output."""
+    agreement: float | None
+    reference_top1: float | None
+    candidate_top1: float | None
+    drop: float | None
+    faults: tuple[str, ...]
+    """What no tolerance excuses: a new NaN or infinity, or a changed shape or type."""
+
+
+@dataclass(frozen=True)
+class NamedSession:
+    name: str
+    session: ort.InferenceSession
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.session.get_outputs()]
+
+    def run(self, feed: dict[str, Array]) -> dict[str, object]:
+        return dict(zip(self.output_names, run_user_model(self.session, feed, self.name), strict=True))
+
+
+@dataclass
+class _Tally:
+    signal: dict[str, float] = field(default_factory=dict)
+    noise: dict[str, float] = field(default_factory=dict)
+    faults: dict[str, None] = field(default_factory=dict)
+
+    def add(self, name: str, expected: Array, actual: object) -> None:
+        if not isinstance(actual, np.ndarray) or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+            self.faults[f"output {name!r} changed its shape or type"] = None
+        elif expected.dtype.kind in "fiub":
+            finite = np.isfinite(expected)
+            if not np.isfinite(actual[finite]).all():
+                self.faults[f"output {name!r} holds NaN or infinity where the reference does not"] = None
+                finite &= np.isfinite(actual)
+            wanted = expected[finite].astype(np.float64)
+            self.signal[name] = self.signal.get(name, 0) + float(np.square(wanted).sum())
+            self.noise[name] = self.noise.get(name, 0) + float(np.square(wanted - actual[finite]).sum())
+
+    def sqnr(self) -> dict[str, float]:
+        return {name: _decibels(self.signal[name], noise) for name, noise in self.noise.items()}
+
+
+def _decibels(signal: float, noise: float) -> float:
+    if not signal or not noise:
+        return -MAX_SQNR if noise else MAX_SQNR
+    return min(10 * math.log10(signal / noise), MAX_SQNR)
+
+
+def compare(reference: NamedSession, candidate: NamedSession, data: Dataset, progress: Progress) -> Comparison:
+    tally, choices = _Tally(), []
+    for samples in track(progress, "Comparing", data.batches()):
+        feed, fed = data.feed(samples), data.required_batch or len(samples)
+        expected, actual = (_first(model.run(feed), len(samples), fed) for model in (reference, candidate))
+        for name, value in expected.items():
+            if isinstance(value, np.ndarray):
+                tally.add(name, value, actual[name])
+        first = next(iter(expected))
+        choices.append([_classes(outputs[first], len(samples)) for outputs in (expected, actual)])
+    agreement = before = after = drop = None
+    if all(classes is not None for pair in choices for classes in pair):
+        wanted, given = (np.concatenate([c for c in column if c is not None]) for column in zip(*choices, strict=True))
+        agreement = _percent(wanted == given)
+        if (labels := _class_labels(data, expected[first])) is not None:
+            before, after = _percent(wanted == labels), _percent(given == labels)
+            drop = 100 * int((wanted == labels).sum() - (given == labels).sum()) / len(labels)
+    return Comparison(len(data), tally.sqnr(), agreement, before, after, drop, tuple(tally.faults))
+
+
+def _percent(hits: Array) -> float:
+    return 100 * int(hits.sum()) / len(hits)
+
+
+def _first(outputs: dict[str, object], count: int, fed: int) -> dict[str, object]:
+    """Without the repeats that filled a fixed-size batch."""
+    return {k: v[:count] if isinstance(v, np.ndarray) and v.shape[:1] == (fed,) else v for k, v in outputs.items()}
+
+
+def _classes(output: object, count: int) -> Array | None:
+    """One class a sample, from a row of scores or from an integer."""
+    if not isinstance(output, np.ndarray) or output.shape[:1] != (count,) or not output.size:
+        return None
+    rows = output.reshape(count, -1)
+    if output.dtype.kind in "iu" and rows.shape[1] == 1:
+        return rows[:, 0]
+    return rows.argmax(1) if output.dtype.kind == "f" and 1 < rows.shape[1] == max(output.shape[1:], default=1) else None
+
+
+def _class_labels(data: Dataset, output: object) -> Array | None:
+    if data.labels is None or data.labels.dtype.kind not in "iuf" or data.labels.size != len(data.labels):
+        return None
+    labels = data.labels.ravel()[data.indices]
+    classes = output[0].size if isinstance(output, np.ndarray) and output.dtype.kind == "f" else math.inf
+    if not ((labels >= 0) & (labels < classes) & (labels == np.round(labels))).all():
+        raise UserError(
+            f"{data.name}: 'labels' runs from {labels.min()} to {labels.max()}, but the model has {classes} classes. "
+            "Give class indices that start at 0."
+        )
+    return labels
