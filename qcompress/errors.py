@@ -12,3 +12,8 @@ def listed(names: Iterable[str], limit: int = 8) -> str:
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + rest if quoted else "none"
+
+
+def printable(text: str) -> str:
+    """Names from users' files must not steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -111,3 +111,12 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     """The nodes that read and write uint8 wherever a tensor has a range: static layers, and the nodes between them."""
     sensitivities: dict[str, float] = {}
     """By weight: the relative noise power that it would add to the model's outputs at a width of zero."""
+
+
+class Planned(Struct, frozen=True):
+    """A Plan, with what only the run that made it can tell."""
+
+    plan: Plan
+    float_reasons: dict[str, str]
+    """By layer key: why a layer's arithmetic is float."""
+    samples: int

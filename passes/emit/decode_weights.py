@@ -58,7 +58,9 @@ def _decode_to_float(builder: Builder, tensor: gs.Constant, weight: Weight, leve
     if dtype == np.float32:
         builder.add("Mul", values, scales, output=tensor)
     else:
-        builder.add("Cast", builder.add("Mul", values, scales), to=helper.np_dtype_to_tensor_dtype(dtype), output=tensor)
+        builder.add(
+            "Cast", builder.add("Mul", values, scales), to=helper.np_dtype_to_tensor_dtype(dtype), output=tensor
+        )
 
 
 def _integer_bias(builder: Builder, bias: Array, scales: gs.Constant, input_range: Range) -> gs.Tensor:

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 import onnx_graphsurgeon as gs
 
 from qcompress.calibrate.probe import Probe
-from qcompress.model.graph import is_float_constant, node_key, optional_input, output_names, sole_reader, standard_op, values_of
+from qcompress.model.graph import (
+    is_float_constant,
+    node_key,
+    optional_input,
+    output_names,
+    sole_reader,
+    standard_op,
+    values_of,
+)
 from qcompress.model.layers import Layer
 from qcompress.plan import Kernel
 from qcompress.settings import Settings
@@ -29,7 +37,7 @@ class Placement:
     kernels: dict[str, Kernel] = field(default_factory=dict)
     """By layer key; a layer that is not listed runs in float."""
     reasons: dict[str, str] = field(default_factory=dict)
-    """By layer key, for the linear layers that run in float."""
+    """By layer key, for the layers that run in float."""
     reads: dict[str, list[str]] = field(default_factory=dict)
     """By the key of each integer node: its inputs that are uint8."""
     writes: set[str] = field(default_factory=set)
@@ -39,7 +47,7 @@ class Placement:
 def place(graph: gs.Graph, settings: Mapping[Layer, Settings], probe: Probe) -> Placement:
     placer = _Placer(graph, probe)
     for layer, chosen in settings.items():
-        if layer.linear and (reason := "act_bits is float" if chosen.act_bits == "float" else placer.add_layer(layer)):
+        if reason := "act_bits is float" if chosen.act_bits == "float" else placer.add_layer(layer):
             placer.placement.reasons[layer.key] = reason
     placer.add_nodes_between()
     return placer.placement
@@ -54,6 +62,8 @@ class _Placer:
     def add_layer(self, layer: Layer) -> str | None:
         """Put a layer on an int8 kernel, or say why not."""
         source = layer.node.inputs[0]
+        if not layer.linear:
+            return None if layer.node.op == "Gather" else f"this form of {layer.node.op} has no int8 kernel"
         if source.name not in self._probe.float32:
             return "the int8 kernels take float32 models only"
         if layer.node.op == "MatMul":

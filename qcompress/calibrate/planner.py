@@ -14,7 +14,7 @@ from qcompress.calibrate.weights import weight_without_data
 from qcompress.data.dataset import Dataset
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
-from qcompress.plan import Plan
+from qcompress.plan import Plan, Planned
 from qcompress.progress import Progress, track
 from qcompress.quantizers.curvature import T
 from qcompress.search.sensitivity import assumed_sensitivities, measured_sensitivities
@@ -36,16 +36,12 @@ class Job:
     progress: Progress
 
 
-@dataclass(frozen=True)
-class Planned:
-    plan: Plan
-    float_reasons: dict[str, str]
-    """By layer key: why a layer that could have had an int8 kernel has none."""
-    samples: int
-
-
 @torch.no_grad()
-def plan_without_data(job: Job) -> Planned:
+def make_plan(job: Job, data: Dataset | None, limit_memory: bool) -> Planned:
+    return _plan_without_data(job) if data is None else _plan_with_data(job, data, limit_memory)
+
+
+def _plan_without_data(job: Job) -> Planned:
     sensitivities = assumed_sensitivities(list(job.settings))
     settings = _with_extra_bits(job, sensitivities)
     owners = list({layer.weight_name: layer for layer in reversed(settings)}.values())[::-1]
@@ -56,8 +52,7 @@ def plan_without_data(job: Job) -> Planned:
     return Planned(Plan(weights, sensitivities=sensitivities), {}, 0)
 
 
-@torch.no_grad()
-def plan_with_data(job: Job, data: Dataset, limit_memory: bool) -> Planned:
+def _plan_with_data(job: Job, data: Dataset, limit_memory: bool) -> Planned:
     layers = list(job.settings)
     feeds = map(data.feed, track(job.progress, "Probing", data.batches()[:PROBE_BATCHES]))
     probe = probe_model(job.model, layers, feeds, job.seed)

@@ -83,7 +83,9 @@ def _backward(ends: list[Tensor], floats: dict[str, Tensor], random: torch.Gener
     for end in ends:
         size = end.detach().float().nan_to_num(0, 0, 0).norm().clamp(min=1e-12)
         directions.append((torch.randn(end.shape, generator=random) / size).to(end.dtype))
-    return dict(zip(floats, torch.autograd.grad(ends, list(floats.values()), directions, allow_unused=True), strict=True))
+    return dict(
+        zip(floats, torch.autograd.grad(ends, list(floats.values()), directions, allow_unused=True), strict=True)
+    )
 
 
 def _measure(value: Tensor, gradient: Tensor | None, axis: int) -> Channels:

@@ -10,8 +10,8 @@ from qcompress.engine.spatial import Window
 from qcompress.model.layers import Layer
 from qcompress.quantizers.curvature import T
 
-MAX_ROWS = T("MR",32768)
-_MAX_VALUES = T("MV",48) << 20
+MAX_ROWS = T("MR", 32768)
+_MAX_VALUES = T("MV", 48) << 20
 
 
 class RowSampler:

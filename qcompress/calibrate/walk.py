@@ -102,11 +102,15 @@ class Walk:
         sources = [values[step.reads[0]] for values in inputs]
         means = channel_means(layer, targets)
         if not means.isfinite().all():
-            raise UserError(f"On this data, the float model's layer {layer.name!r} gives NaN or infinity. Check the data.")
+            raise UserError(
+                f"On this data, the float model's layer {layer.name!r} gives NaN or infinity. Check the data."
+            )
         sampler = RowSampler(layer, targets, self._random)
         # A shared weight fitted to one of its layers would suit the others less.
         if settings.rounding == "feedback" and len(layer.weight.outputs) == 1 and sampler.count > 1:
-            problem = self._regression(layer, sampler.inputs(sources), sampler.outputs(targets) + self._skip_drift(layer, sampler))
+            problem = self._regression(
+                layer, sampler.inputs(sources), sampler.outputs(targets) + self._skip_drift(layer, sampler)
+            )
             self._weights[layer.weight_name] = fit_weight(layer, problem, settings)
         weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer))}
         outputs = [step.run(inputs.pop(0) | weights) for _ in sources]
@@ -122,7 +126,7 @@ class Walk:
     def _skip_drift(self, layer: Layer, sampler: RowSampler) -> Tensor | float:
         """The error on a residual branch that is about to be added to this layer's output."""
         add = sole_reader(layer.node.outputs[0], self._outputs)
-        if add is None or standard_op(add) != "Add" or not T("SK",1):
+        if add is None or standard_op(add) != "Add" or not T("SK", 1):
             return 0
         [skip] = (tensor.name for tensor in add.inputs if tensor.name != layer.key)
         pairs = list(zip(self._exact, self._quantized, strict=True))
@@ -133,7 +137,7 @@ class Walk:
     def _regression(self, layer: Layer, inputs: Tensor, targets: Tensor) -> Problem:
         inputs -= inputs.mean(1, keepdim=True)
         matrices, curvature = torch.from_numpy(layer.matrices()), measured_curvature(inputs)
-        fitted = refit(matrices, inputs, T("RF",1.0)*(targets - inputs @ matrices.mT), curvature)
+        fitted = refit(matrices, inputs, T("RF", 1.0) * (targets - inputs @ matrices.mT), curvature)
         limit = level_limit(self._settings[layer], layer.key in self._placement.kernels)
         return Problem(fitted, curvature, self._min_scales(layer), limit)
 

@@ -37,4 +37,6 @@ def weight_without_data(layer: Layer, settings: Settings, min_scales: Tensor | N
     matrices = torch.from_numpy(layer.matrices())
     floor = torch.full(matrices.shape[:2], MIN_SCALE) if min_scales is None else min_scales
     curvature = curvature_without_data(layer, matrices, settings)
-    return fit_weight(layer, Problem(matrices, curvature, floor, level_limit(settings, min_scales is not None)), settings)
+    return fit_weight(
+        layer, Problem(matrices, curvature, floor, level_limit(settings, min_scales is not None)), settings
+    )

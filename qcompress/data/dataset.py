@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 
-from qcompress.choices import Preprocess
+from qcompress.choices import Preprocess, check_choice, check_count
 from qcompress.data.preprocess import preprocessed
 from qcompress.data.signature import Input
 from qcompress.errors import UserError, listed
@@ -77,6 +77,8 @@ def _is_pixels(array: Array) -> bool:
 def open_dataset(
     source: DataSource, inputs: list[Input], preprocess: Preprocess | None, batch_size: int | None
 ) -> Dataset:
+    check_choice("preprocess", preprocess, (None, *get_args(Preprocess)))
+    check_count("batch_size", batch_size, 1)
     name = "The data" if isinstance(source, Mapping) else str(source)
     stored = {key: np.asarray(a) for key, a in source.items()} if isinstance(source, Mapping) else _read(Path(source))
     if missing := [spec.name for spec in inputs if spec.name not in stored and not spec.optional]:

@@ -22,7 +22,9 @@ class Input:
     def fits(self, sizes: tuple[int, ...], skip: int = 0) -> bool:
         """Whether `sizes` suits the axes after the first `skip`."""
         wanted = sizes if self.shape is None else self.shape[skip:]
-        return len(wanted) == len(sizes) and all(isinstance(a, str) or a == b for a, b in zip(wanted, sizes, strict=True))
+        return len(wanted) == len(sizes) and all(
+            isinstance(a, str) or a == b for a, b in zip(wanted, sizes, strict=True)
+        )
 
     def describe(self) -> str:
         return f"{self.dtype} [{', '.join(map(str, self.shape or ()))}]"
@@ -35,7 +37,9 @@ def model_inputs(proto: onnx.ModelProto) -> list[Input]:
 
 def _input(value: onnx.ValueInfoProto, optional: bool) -> Input:
     if not value.type.HasField("tensor_type"):
-        raise UserError(f"The model's input {value.name!r} is not a tensor, so data cannot feed it. Leave out the data.")
+        raise UserError(
+            f"The model's input {value.name!r} is not a tensor, so data cannot feed it. Leave out the data."
+        )
     kind = value.type.tensor_type
     shape = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or "?" for size in kind.shape.dim)
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))

@@ -102,7 +102,9 @@ def pad(
 
 
 @op("Resize")
-def resize(x: Tensor, roi: Tensor | None, scales: Tensor | None = None, sizes: Tensor | None = None, **attrs: object) -> Tensor:
+def resize(
+    x: Tensor, roi: Tensor | None, scales: Tensor | None = None, sizes: Tensor | None = None, **attrs: object
+) -> Tensor:
     """The two forms that `torch.nn.Upsample` exports."""
     require(x.ndim == 4 and not {"axes", "keep_aspect_ratio_policy"} & attrs.keys() and not attrs.get("antialias"))
     wanted = torch.tensor(x.shape) * scales if scales is not None and scales.numel() else sizes

@@ -35,7 +35,9 @@ class Window:
 
     def pad(self, x: Tensor, value: float = 0) -> Tensor:
         pairs = reversed(list(zip(self.before, self.after, strict=True)))
-        return F.pad(x, [size for pair in pairs for size in pair], value=value) if any([*self.before, *self.after]) else x
+        return (
+            F.pad(x, [size for pair in pairs for size in pair], value=value) if any([*self.before, *self.after]) else x
+        )
 
     def patches(self, x: Tensor) -> Tensor:
         """`[batch, channels, *positions, *kernel]`, as a view of the padded input."""

@@ -11,7 +11,7 @@ from qcompress.quantizers.curvature import T
 _BINS = 2048
 _SAMPLED_VALUES = 1 << 21
 _KEPT = torch.logspace(0, -1, 24)
-CLIPPING_COST = T("CC",4.0)
+CLIPPING_COST = T("CC", 4.0)
 """Clipping errors all point one way and fall on the strongest signals, so they cost more than rounding errors."""
 
 

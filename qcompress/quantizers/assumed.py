@@ -7,8 +7,8 @@ from torch import Tensor
 
 from qcompress.quantizers.curvature import Curvature, T, factor
 
-NEIGHBOUR_CORRELATION = T("NC",0.6)
-SQUARED_MEAN = T("SM",0.4)
+NEIGHBOUR_CORRELATION = T("NC", 0.6)
+SQUARED_MEAN = T("SM", 0.4)
 
 
 def assumed_curvature(weights: Tensor, kernel: Sequence[int]) -> Curvature:
@@ -28,7 +28,7 @@ def assumed_curvature(weights: Tensor, kernel: Sequence[int]) -> Curvature:
         w = weights[:, :, span]
         w = w / w.norm(dim=2, keepdim=True).clamp(min=1e-30)
         g = w.mT @ w
-        g = g / g.diagonal(dim1=1,dim2=2).mean(1)[:,None,None].clamp(min=1e-30)
-        return prior + T("WW",0.0) * g
+        g = g / g.diagonal(dim1=1, dim2=2).mean(1)[:, None, None].clamp(min=1e-30)
+        return prior + T("WW", 0.0) * g
 
     return factor(covariance, weights.shape[2], 0.01)

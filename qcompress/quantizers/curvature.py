@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 import os
+
+
 def T(k, d):
     return type(d)(os.environ.get(k, d))
+
 
 MAX_COLUMNS = 6144
 """Wider layers are split into blocks whose inputs count as unrelated, as time grows with the cube of the width."""
@@ -47,7 +50,9 @@ def _factor_block(covariance: Tensor, start: int, damping: float) -> Block:
     variances = covariance.diagonal(dim1=1, dim2=2)
     order = variances.argsort(dim=1, stable=True)
     mean = variances.mean(1, keepdim=True)
-    ridge = damping * torch.where(mean > 0, mean, 1) * (1-T("DG",0.0)) + damping*T("DG",0.0)*variances.gather(1,order)
+    ridge = damping * torch.where(mean > 0, mean, 1) * (1 - T("DG", 0.0)) + damping * T("DG", 0.0) * variances.gather(
+        1, order
+    )
     ordered = covariance[torch.arange(len(order))[:, None], order].gather(2, order[:, None].expand_as(covariance))
     ordered.diagonal(dim1=1, dim2=2).add_(ridge)
     while (result := torch.linalg.cholesky_ex(ordered)).info.any():
@@ -61,7 +66,7 @@ def measured_curvature(inputs: Tensor) -> Curvature:
     """From centred input rows `[groups, samples, columns]`."""
     _, samples, columns = inputs.shape
     # Few samples for many columns leave directions unseen, and rounding would push its error into them.
-    damping = T("D0",0.01) + T("D1",0.1) * min(columns / samples, 4)
+    damping = T("D0", 0.01) + T("D1", 0.1) * min(columns / samples, 4)
     return factor(lambda span: _gram(inputs[:, :, span]).div_(samples), columns, damping)
 
 

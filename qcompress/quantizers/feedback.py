@@ -28,7 +28,9 @@ def round_with_feedback(
     # The work is in half steps, shifted so that a value's integer part is its place in one table for all codebooks.
     zeros = torch.arange(trials) * _CELLS + _CELLS / 2
     cells = (torch.arange(_CELLS) - _CELLS / 2 + 0.5) / 2
-    table = torch.cat([2 * levels[nearest_codes(cells, levels)] + z for levels, z in zip(codebooks, zeros, strict=True)])
+    table = torch.cat(
+        [2 * levels[nearest_codes(cells, levels)] + z for levels, z in zip(codebooks, zeros, strict=True)]
+    )
     zeros, factors = zeros.repeat_interleave(rows), (2 / scales).flatten(1)[:, None]
     chosen, errors = weights.new_empty(groups, trials * rows, weights.shape[2]), torch.zeros(groups, trials * rows)
     for block in curvature:

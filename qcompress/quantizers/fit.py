@@ -106,7 +106,9 @@ def _round_nearest(weights: Tensor, codebook: Codebook, scales: Tensor) -> Fit:
     return Fit(codebook, nearest_codes(weights / scales[..., None], _levels(codebook)), scales)
 
 
-def _round_best(problem: Problem, curvature: Curvature, trials: list[tuple[Codebook, Tensor]], settings: Settings) -> Fit:
+def _round_best(
+    problem: Problem, curvature: Curvature, trials: list[tuple[Codebook, Tensor]], settings: Settings
+) -> Fit:
     """Try every codebook and stretch on some rows, and round all rows with the winner."""
     weights = problem.weights
     some = slice(None, None, -(-weights.shape[1] // TRIAL_ROWS))
@@ -117,7 +119,7 @@ def _round_best(problem: Problem, curvature: Curvature, trials: list[tuple[Codeb
     winner = int(errors.sum((0, 2)).argmin())
     levels = _levels(books[winner])
     # Rounding is partly luck, so each row keeps the best of a few scales around the winner's.
-    nudges = torch.tensor(eval(T("NU","[0.94,1.0,1.06]")) if settings.scales == "channel" else [1.0])
+    nudges = torch.tensor(eval(T("NU", "[0.94,1.0,1.06]")) if settings.scales == "channel" else [1.0])
     scales = (scales[:, winner, None] * nudges[:, None]).maximum(problem.min_scales[:, None])
     chosen, errors = round_with_feedback(weights, scales, [levels] * len(nudges), curvature)
     best = errors.argmin(1, keepdim=True)

@@ -10,7 +10,7 @@ from qcompress.calibrate.probe import Probe
 from qcompress.model.layers import Layer
 from qcompress.quantizers.curvature import T
 
-END_LAYER_FACTOR = T("EL",8.0)
+END_LAYER_FACTOR = T("EL", 8.0)
 """Without data, all layers count the same but the first and last, whose errors nothing dilutes."""
 
 

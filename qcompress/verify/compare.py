@@ -108,7 +108,9 @@ def _classes(output: object, count: int) -> Array | None:
     rows = output.reshape(count, -1)
     if output.dtype.kind in "iu" and rows.shape[1] == 1:
         return rows[:, 0]
-    return rows.argmax(1) if output.dtype.kind == "f" and 1 < rows.shape[1] == max(output.shape[1:], default=1) else None
+    return (
+        rows.argmax(1) if output.dtype.kind == "f" and 1 < rows.shape[1] == max(output.shape[1:], default=1) else None
+    )
 
 
 def _class_labels(data: Dataset, output: object) -> Array | None:

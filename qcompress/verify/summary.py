@@ -1,13 +1,17 @@
 """What a run of `quantize` reports. Every figure comes from the written file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-import onnx_graphsurgeon as gs
 from msgspec import Struct
 
+from qcompress.model.graph import Model
 from qcompress.model.layers import Layer, other_float_constants
-from qcompress.plan import Plan
+from qcompress.model.load import ModelFile
+from qcompress.plan import Plan, Planned
 from qcompress.verify.compare import Comparison
+from qcompress.verify.measure import Measured
 
 
 class LayerSummary(Struct, frozen=True):
@@ -47,31 +51,65 @@ class Summary(Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-def summarize_layers(layers: Sequence[Layer], plan: Plan) -> tuple[LayerSummary, ...]:
-    def summarize(layer: Layer) -> LayerSummary:
-        weight, use = plan.weights.get(layer.weight_name), plan.uses.get(layer.key)
-        method, bits = (weight.method, weight.bits) if weight else (None, None)
-        on_int8 = use is not None and use.kernel != "float"
-        return LayerSummary(layer.name, layer.node.op, layer.weight_name, layer.view.size, method, bits, on_int8)
+@dataclass(frozen=True)
+class Outcome:
+    """What a run has made, from which its summary follows."""
 
-    return tuple(map(summarize, layers))
+    original: ModelFile
+    output: Path
+    archive: Path
+    sizes: dict[Path, int]
+    model: Model
+    layers: list[Layer]
+    planned: Planned
+    measured: Measured
 
 
-def left_in_float(
-    graph: gs.Graph, layers: list[Layer], plan: Plan, reasons: Mapping[str, str] | None
-) -> Iterator[LeftInFloat]:
-    """`reasons` is None after a run without data, in which all arithmetic is float."""
-    for layer in layers:
-        if layer.weight_name not in plan.weights:
+def summarize(outcome: Outcome) -> Summary:
+    plan, measured = outcome.planned.plan, outcome.measured
+    weights = plan.weights.values()
+    return Summary(
+        output=str(outcome.output),
+        archive=str(outcome.archive),
+        original_bytes=outcome.original.size,
+        output_bytes=outcome.sizes[outcome.output],
+        archive_bytes=outcome.sizes[outcome.archive],
+        average_bits=sum(w.bits * w.view.size for w in weights) / sum(w.view.size for w in weights),
+        original_ms=measured.original_ms,
+        output_ms=measured.output_ms,
+        int8_layers=measured.kernels.int8_layers,
+        calibration_samples=outcome.planned.samples,
+        comparison=measured.comparison,
+        layers=tuple(_summarize_layer(layer, plan) for layer in outcome.layers),
+        left_in_float=tuple(dict.fromkeys(_left_in_float(outcome))),
+        notes=tuple(_notes(outcome)),
+    )
+
+
+def _summarize_layer(layer: Layer, plan: Plan) -> LayerSummary:
+    weight, use = plan.weights.get(layer.weight_name), plan.uses.get(layer.key)
+    method, bits = (weight.method, weight.bits) if weight else (None, None)
+    on_int8 = use is not None and use.kernel != "float"
+    return LayerSummary(layer.name, layer.node.op, layer.weight_name, layer.view.size, method, bits, on_int8)
+
+
+def _left_in_float(outcome: Outcome) -> Iterator[LeftInFloat]:
+    for layer in outcome.layers:
+        if layer.weight_name not in outcome.planned.plan.weights:
             yield LeftInFloat(layer.name, "weights", "the config skips it")
-        elif reasons is not None and not layer.linear:
-            yield LeftInFloat(layer.name, "activations", f"this form of {layer.node.op} has no int8 kernel")
-        elif reasons is not None and layer.key in reasons:
-            yield LeftInFloat(layer.name, "activations", reasons[layer.key])
-    for tensor in other_float_constants(graph, layers):
+        elif reason := outcome.planned.float_reasons.get(layer.key):
+            yield LeftInFloat(layer.name, "activations", reason)
+    for tensor in other_float_constants(outcome.model.graph, outcome.layers):
         yield LeftInFloat(tensor.name, "weights", f"it is read by {tensor.outputs[0].op}, not as a layer's weight")
 
 
-def average_bits(plan: Plan) -> float:
-    weights = plan.weights.values()
-    return sum(weight.bits * weight.view.size for weight in weights) / sum(weight.view.size for weight in weights)
+def _notes(outcome: Outcome) -> Iterator[str]:
+    planned, kernels = outcome.planned, outcome.measured.kernels
+    if outcome.measured.comparison is None:
+        yield "Accuracy is unmeasured. Give --eval-data, or run `qcompress diff`."
+    if not planned.samples and any(layer.node.op == "Conv" and layer.linear for layer in outcome.layers):
+        yield "Conv layers run in float. With --data they run on int8 kernels, which is faster, and lose less accuracy."
+    if (missing := sum(use.kernel != "float" for use in planned.plan.uses.values()) - kernels.int8_layers) > 0:
+        yield f"This onnxruntime gave no int8 kernel to {missing} of the layers written for one, so they run slower."
+    if kernels.unfolded_decodes:
+        yield f"This onnxruntime runs {kernels.unfolded_decodes} decoding steps on every call, not once as it loads."

@@ -1,0 +1,19 @@
+from typing import Any
+
+import click
+
+import qcompress
+from qcompress.cli import options
+from qcompress.cli.options import PATH
+
+
+@click.command()
+@click.argument("source", type=PATH)
+@click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: SOURCE's name, with .onnx]")
+@options.file_format
+@options.as_json
+def export(as_json: bool, **arguments: Any) -> None:
+    """Write the ONNX file of SOURCE, a .qcz archive."""
+    from qcompress.cli import render
+
+    render.show(qcompress.export(**arguments), render.export_rows, as_json)

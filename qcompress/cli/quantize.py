@@ -1,0 +1,36 @@
+from typing import Any
+
+import click
+
+import qcompress
+from qcompress.choices import ActBits, Method, Rounding
+from qcompress.cli import options
+from qcompress.cli.options import PATH, one_of
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: as in model.wq4.onnx]")
+@click.option("--method", type=one_of(Method), help="How levels are chosen.  [default: auto, the best a layer]")
+@click.option("--bits", type=click.IntRange(1, 8), help="Bits a weight.  [default: 4]")
+@click.option("--act-bits", type=one_of(ActBits), help="Activations.  [default: 8 where faster and harmless]")
+@click.option("--data", type=PATH, help="Samples to calibrate on. They make the model faster and more accurate.")
+@click.option("--eval-data", type=PATH, help="Samples to measure the result on.  [default: held out from --data]")
+@options.preprocess
+@click.option("--samples", type=int, metavar="N", help="How many samples calibrate.  [default: up to 512]")
+@options.batch_size
+@click.option("--rounding", type=one_of(Rounding), help="How weights take levels.  [default: feedback]")
+@options.file_format
+@click.option("--config", type=PATH, help="A TOML file of settings by layer name or operator type.")
+@click.option("--seed", type=int, default=0, metavar="N", help="The same seed gives the same bytes.")
+@options.as_json
+def quantize(as_json: bool, **arguments: Any) -> None:
+    """Compress MODEL, and measure the result in onnxruntime.
+
+    Writes an ONNX file and, beside it, a .qcz archive from which `export` writes it again.
+    """
+    from qcompress.cli import render  # rich and the library load after --help has had its chance.
+
+    with render.progress_display() as progress:
+        summary = qcompress.quantize(**arguments, progress=progress)
+    render.show(summary, render.summary_rows, as_json)

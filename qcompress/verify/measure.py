@@ -1,0 +1,38 @@
+"""Loads a file that `quantize` has just written, and measures it against the original."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from qcompress.data.dataset import Dataset
+from qcompress.data.signature import Input, made_up_feed
+from qcompress.errors import UserError
+from qcompress.progress import Progress
+from qcompress.verify.compare import Comparison, NamedSession, compare
+from qcompress.verify.kernels import Kernels, open_and_inspect
+from qcompress.verify.timing import best_latencies
+
+
+@dataclass(frozen=True)
+class Measured:
+    kernels: Kernels
+    original_ms: float | None
+    output_ms: float | None
+    comparison: Comparison | None
+
+
+def measure(
+    original: NamedSession, path: Path, inputs: list[Input], data: Dataset | None, progress: Progress
+) -> Measured:
+    onnx.checker.check_model(path)
+    session, kernels = open_and_inspect(path)
+    comparison = compare(original, NamedSession("The compressed model", session), data, progress) if data else None
+    feed = data.feed(data.indices[:1]) if data else made_up_feed(inputs)
+    try:
+        if feed is not None:
+            original.run(feed)
+    except UserError:  # A made-up sample may be one that the model refuses.
+        feed = None
+    before, after = (None, None) if feed is None else best_latencies([original.session, session], feed)
+    return Measured(kernels, before, after, comparison)
