@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from qcompress.errors import UserError, listed
-from qcompress.files import read_bytes
+from qcompress.files import read_text
 from qcompress.model.layers import Layer
 from qcompress.settings import Config, Rule, Settings, is_op, matches
 
@@ -18,9 +18,7 @@ MAX_CONFIG_BYTES = 16 << 20
 
 def read_config(path: Path) -> Config:
     try:
-        table = tomllib.loads(read_bytes(path, MAX_CONFIG_BYTES).decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        table = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
     table = _tidy(table, str(path))

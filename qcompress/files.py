@@ -20,6 +20,16 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
+def read_text(path: Path, limit: int) -> str:
+    try:
+        text = read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse, before any long work, an output that could not or must not be written."""
     sources = [source for source in inputs if source.exists()]

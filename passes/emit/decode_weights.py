@@ -4,7 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper
 
-from qcompress.model.graph import constants, optional_input, values_of
+from qcompress.model.graph import constants, optional_input, to_variable, values_of
 from qcompress.passes.builder import Builder
 from qcompress.passes.emit.packing import unpacked
 from qcompress.passes.emit.wiring import Wiring, scale_of
@@ -50,7 +50,7 @@ def _levels(builder: Builder, weight: Weight, zero: int) -> gs.Tensor:
 
 def _decode_to_float(builder: Builder, tensor: gs.Constant, weight: Weight, levels: gs.Tensor, zero: int) -> None:
     dtype = np.dtype(tensor.dtype)
-    tensor.to_variable()
+    to_variable(tensor)
     values = builder.add("Cast", levels, to=TensorProto.FLOAT)
     if zero:
         values = builder.add("Sub", values, np.array(zero, np.float32))

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from qcompress.model.graph import optional_input
 from qcompress.passes.builder import Builder
 from qcompress.passes.emit.wiring import Wiring
 from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
@@ -12,13 +13,17 @@ def scale_rows(wiring: Wiring) -> None:
     before:  x ----------------------------------------> MatMul ---------->
     after:   x --> Div(s) --> Quantize --> Dequantize --> MatMul --> Mul(s)      s = max(abs(row)) / 127
 
-    Layers that read the same input share the work.
+    A Gemm's bias moves to an Add at the end. Layers that read the same input share the work.
     """
     builder = wiring.builder
     for node, _ in wiring.uses("dynamic"):
         scales, node.inputs[0] = _scaled(wiring, node.inputs[0])
         product, result = builder.reroute_output(node)
-        builder.add("Mul", product, scales, output=result)
+        if bias := optional_input(node, 2):
+            del node.inputs[2]
+            builder.add("Add", builder.add("Mul", product, scales), bias, output=result)
+        else:
+            builder.add("Mul", product, scales, output=result)
 
 
 def _scaled(wiring: Wiring, tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:

@@ -1,11 +1,13 @@
 """Decides which nodes run on uint8: where that is faster, and measured to be harmless."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_graphsurgeon as gs
 
-from qcompress.calibrate.probe import Probe
+from qcompress.calibrate.probe import Channels, Probe
 from qcompress.model.graph import (
     is_float_constant,
     node_key,
@@ -16,7 +18,8 @@ from qcompress.model.graph import (
     values_of,
 )
 from qcompress.model.layers import Layer
-from qcompress.plan import Kernel
+from qcompress.plan import ROW_LEVEL, Kernel
+from qcompress.quantizers.curvature import T
 from qcompress.settings import Settings
 
 MAX_TENSOR_NOISE = 10 ** (-28 / 10)
@@ -44,33 +47,69 @@ class Placement:
     """The tensors that integer nodes make as uint8."""
 
 
-def place(graph: gs.Graph, settings: Mapping[Layer, Settings], probe: Probe) -> Placement:
-    placer = _Placer(graph, probe)
+def place(
+    graph: gs.Graph, settings: Mapping[Layer, Settings], probe: Probe, weight_noise: float, has_data: bool
+) -> Placement:
+    placer = _Placer(graph, probe, has_data)
     for layer, chosen in settings.items():
         if reason := "act_bits is float" if chosen.act_bits == "float" else placer.add_layer(layer):
             placer.placement.reasons[layer.key] = reason
     placer.add_nodes_between()
+    if T("DBG", 0):
+        print("weight noise", weight_noise * 1e4)
+        for n in sorted(
+            {n for r in placer.placement.reads.values() for n in r} | placer.placement.writes,
+            key=lambda n: -_range_noise(probe.tensors[n]),
+        )[:14]:
+            print("  act", n[-60:], f"{_range_noise(probe.tensors[n]) * 1e4:.3f}")
     return placer.placement
 
 
+def _range_noise(channels: Channels) -> float:
+    step = (channels.high.max().clamp(min=0) - channels.low.min().clamp(max=0)) / 255
+    return float((step**2 / 12).minimum(channels.variance) @ channels.gain) if step.isfinite() else math.inf
+
+
 class _Placer:
-    def __init__(self, graph: gs.Graph, probe: Probe) -> None:
+    def __init__(self, graph: gs.Graph, probe: Probe, has_data: bool) -> None:
         self.placement = Placement()
-        self._graph, self._probe, self._outputs = graph, probe, output_names(graph)
+        self._graph, self._probe, self._has_data, self._outputs = graph, probe, has_data, output_names(graph)
         self._top_level = {id(node) for node in graph.nodes}
 
     def add_layer(self, layer: Layer) -> str | None:
-        """Put a layer on an int8 kernel, or say why not."""
-        source = layer.node.inputs[0]
+        """Put a layer on an int8 kernel, or say why not. A lookup has no arithmetic, so it needs no reason."""
         if not layer.linear:
-            return None if layer.node.op == "Gather" else f"this form of {layer.node.op} has no int8 kernel"
-        if source.name not in self._probe.float32:
+            is_lookup = not layer.rows_are_sums and layer.node.op != "ConvTranspose"
+            return None if is_lookup else f"this form of {layer.node.op} has no int8 kernel"
+        if layer.weight.dtype != "float32":
             return "the int8 kernels take float32 models only"
-        if layer.node.op == "MatMul":
-            if layer.view.size < MIN_DYNAMIC_WEIGHTS:
-                return "it is too small to run faster on int8"
-            self.placement.kernels[layer.key] = "dynamic"
-            return None
+        if layer.node.op == "Conv":
+            return self._add_static(layer) if self._has_data else "int8 needs its ranges, which come from --data"
+        if layer.node.op == "Gemm" and self._has_data and layer.node.inputs[0].name in self._after_convs:
+            return self._add_static(layer) and self._add_dynamic(layer)
+        return self._add_dynamic(layer)
+
+    @cached_property
+    def _after_convs(self) -> set[str]:
+        """The tensors that a Conv's uint8 output could reach without passing through float."""
+        reached: set[str] = set()
+        for node in self._graph.nodes:
+            carries = self._sources(node) or node.op in ("Relu", "Clip", "Gemm")
+            if node.op == "Conv" or (carries and node.inputs[0].name in reached):
+                reached |= {tensor.name for tensor in node.outputs}
+        return reached
+
+    def _add_dynamic(self, layer: Layer) -> str | None:
+        if layer.view.size < MIN_DYNAMIC_WEIGHTS:
+            return "it is too small to run faster on int8"
+        channels = self._probe.tensors.get(layer.node.inputs[0].name)
+        if channels and not channels.row_gain / ROW_LEVEL**2 / 12 <= MAX_TENSOR_NOISE:
+            return "8 bits are too coarse for its input"
+        self.placement.kernels[layer.key] = "dynamic"
+        return None
+
+    def _add_static(self, layer: Layer) -> str | None:
+        source = layer.node.inputs[0]
         if not self._is_harmless(source):
             return "8 bits are too coarse for its input"
         chain = self._with_activation(layer.node)
@@ -132,9 +171,4 @@ class _Placer:
         return tensor.name not in self._outputs and all(reader.op == "Gemm" for reader in tensor.outputs)
 
     def _is_harmless(self, tensor: gs.Tensor) -> bool:
-        if tensor.name not in self._probe.float32:
-            return False
-        channels = self._probe.tensors[tensor.name]
-        step = (channels.high.max().clamp(min=0) - channels.low.min().clamp(max=0)) / 255
-        noise = (step**2 / 12).minimum(channels.variance) @ channels.gain
-        return bool(step.isfinite() and noise <= MAX_TENSOR_NOISE)
+        return tensor.name in self._probe.float32 and _range_noise(self._probe.tensors[tensor.name]) <= MAX_TENSOR_NOISE

@@ -1,27 +1,30 @@
-"""The order of work: probe, equalise, place, choose widths, and fit every layer."""
+"""The order of work: probe, equalise, choose widths, place, and fit every layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 import torch
 
-from qcompress.calibrate.placement import place
+from qcompress.calibrate.equalize import equalize
+from qcompress.calibrate.placement import Placement, place
 from qcompress.calibrate.probe import probe_model
 from qcompress.calibrate.walk import Walk
 from qcompress.calibrate.weights import weight_without_data
-from qcompress.data.dataset import Dataset
+from qcompress.data.dataset import Dataset, Feed
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
-from qcompress.plan import Plan, Planned
+from qcompress.plan import Plan, Planned, Use
 from qcompress.progress import Progress, track
 from qcompress.quantizers.curvature import T
-from qcompress.search.sensitivity import assumed_sensitivities, measured_sensitivities
+from qcompress.search.floors import least_bits
+from qcompress.search.sensitivity import sensitivities_of, shake_weights
 from qcompress.search.widths import Candidate, raise_widths
 from qcompress.settings import Settings
 
-PROBE_BATCHES = 4
+PROBE_SAMPLES, PROBE_BATCHES = 24, 4
+"""The probe runs until it has had both."""
+
 MAX_STREAM_BYTES = 1 << 30
 """Unless the user gives a number of samples, each of the walk's two networks keeps at most this much."""
 
@@ -31,47 +34,74 @@ class Job:
     model: Model
     settings: Mapping[Layer, Settings]
     """Of the layers to quantize, in graph order."""
+    data: Dataset | None
+    synthetic: Sequence[Feed]
+    """What the probe runs on where there is no data. Nothing is fitted to it."""
+    limit_memory: bool
     extra_bits: float
     seed: int
     progress: Progress
 
 
 @torch.no_grad()
-def make_plan(job: Job, data: Dataset | None, limit_memory: bool) -> Planned:
-    return _plan_without_data(job) if data is None else _plan_with_data(job, data, limit_memory)
+def make_plan(job: Job) -> Planned:
+    layers, data, feeds = list(job.settings), job.data, _probe_feeds(job)
+    probe = probe_model(job.model, layers, track(job.progress, "Probing", feeds), job.seed)
+    shaken = shake_weights(job.model, layers, [feed for feed, _ in feeds[:PROBE_BATCHES]], job.seed)
+    equalize(job.model, _with_widths(job, sensitivities_of(layers, probe, shaken)), probe, data is not None)
+    sensitivities = sensitivities_of(layers, probe, shaken)
+    settings = _with_widths(job, sensitivities)
+    weight_noise = sum({x.weight_name: sensitivities[x.weight_name] / 4**s.bits for x, s in settings.items()}.values())
+    placement = place(job.model.graph, settings, probe, weight_noise, has_data=data is not None)
+    if T("DBG", 0):
+        for l, s in settings.items():
+            print(
+                l.name[-50:],
+                l.view.shape,
+                s.bits,
+                f"{sensitivities[l.weight_name] / 256 * 1e4:.2f}",
+                placement.kernels.get(l.key),
+                placement.reasons.get(l.key),
+            )
+    if data is None:
+        plan = _fit_without_data(settings, placement, job.progress)
+    else:
+        if job.limit_memory:
+            data = data.subset(slice(max(int(MAX_STREAM_BYTES / max(probe.sample_bytes, 1)), 1)))
+        plan = Walk(job.model, settings, placement, job.seed).run(data.feeds(), job.progress)
+    plan = msgspec.structs.replace(plan, sensitivities=sensitivities)
+    return Planned(plan, placement.reasons, len(data) if data else 0)
 
 
-def _plan_without_data(job: Job) -> Planned:
-    sensitivities = assumed_sensitivities(list(job.settings))
-    settings = _with_extra_bits(job, sensitivities)
-    owners = list({layer.weight_name: layer for layer in reversed(settings)}.values())[::-1]
-    weights = {
-        layer.weight_name: weight_without_data(layer, settings[layer])
-        for layer in track(job.progress, "Quantizing", owners)
-    }
-    return Planned(Plan(weights, sensitivities=sensitivities), {}, 0)
+def _probe_feeds(job: Job) -> list[tuple[Feed, int]]:
+    if job.data is None:
+        return [(feed, 1) for feed in job.synthetic]
+    feeds: list[tuple[Feed, int]] = []
+    for samples in job.data.batches():
+        if len(feeds) >= PROBE_BATCHES and sum(count for _, count in feeds) >= PROBE_SAMPLES:
+            break
+        feeds.append((job.data.read(samples).feed, len(samples)))
+    return feeds
 
 
-def _plan_with_data(job: Job, data: Dataset, limit_memory: bool) -> Planned:
-    layers = list(job.settings)
-    feeds = map(data.feed, track(job.progress, "Probing", data.batches()[:PROBE_BATCHES]))
-    probe = probe_model(job.model, layers, feeds, job.seed)
-    if limit_memory:
-        data = data.subset(slice(max(MAX_STREAM_BYTES // max(probe.peak_bytes, 1), 1) * data.batch_size))
-    placement = place(job.model.graph, job.settings, probe)
-    sensitivities = measured_sensitivities(layers, probe)
-    plan = Walk(job.model, _with_extra_bits(job, sensitivities), placement, job.seed).run(data.feeds(), job.progress)
-    return Planned(msgspec.structs.replace(plan, sensitivities=sensitivities), placement.reasons, len(data))
-
-
-def _with_extra_bits(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:
+def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:
+    free = {layer.weight_name: (layer, s.bits) for layer, s in job.settings.items() if job.extra_bits and not s.pinned}
     candidates = {
-        layer.weight_name: Candidate(layer.view.size, settings.bits, sensitivities[layer.weight_name])
-        for layer, settings in job.settings.items()
-        if job.extra_bits and not settings.pinned
+        name: Candidate(layer.view.size, least_bits(layer, bits, sensitivities[name]), sensitivities[name])
+        for name, (layer, bits) in free.items()
     }
-    widths = raise_widths(candidates, job.extra_bits * sum(candidate.size for candidate in candidates.values()))
+    budget = sum((bits + job.extra_bits - candidates[name].bits) * x.view.size for name, (x, bits) in free.items())
+    widths = raise_widths(candidates, max(budget, 0))
     return {
         layer: msgspec.structs.replace(settings, bits=widths.get(layer.weight_name, settings.bits))
         for layer, settings in job.settings.items()
     }
+
+
+def _fit_without_data(settings: Mapping[Layer, Settings], placement: Placement, progress: Progress) -> Plan:
+    uses = {x.key: Use(x.weight_name, placement.kernels[x.key]) for x in settings if x.key in placement.kernels}
+    on_int8, weights = {use.weight for use in uses.values()}, {}
+    for layer in track(progress, "Quantizing", list(settings)):
+        if layer.weight_name not in weights:
+            weights[layer.weight_name] = weight_without_data(layer, settings[layer], layer.weight_name in on_int8)
+    return Plan(weights, uses)

@@ -2,56 +2,67 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from qcompress.data.dataset import Feed
+from qcompress.data.padding import real_rows, token_mask
 from qcompress.engine.steps import Step, Value, graph_steps, input_values, is_float
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
+from qcompress.plan import Array
+from qcompress.verify.balance import output_weights
 
 
 @dataclass(frozen=True)
 class Channels:
-    """One tensor's statistics, each with a value a channel."""
+    """One tensor's statistics. The first four have a value a channel."""
 
     low: Tensor
     high: Tensor
     variance: Tensor
     gain: Tensor
     """The outputs' relative noise power for unit noise on the channel."""
+    row_gain: Tensor
+    """The same for noise on all channels, each position's in proportion to its largest value."""
+    size: Tensor
+    """Values in a batch."""
 
     def rescaled(self, factors: Tensor) -> "Channels":
-        return Channels(self.low * factors, self.high * factors, self.variance * factors**2, self.gain / factors**2)
+        low, high, squares = self.low * factors, self.high * factors, factors**2
+        return replace(self, low=low, high=high, variance=self.variance * squares, gain=self.gain / squares)
 
 
 @dataclass(frozen=True)
 class Probe:
-    tensors: dict[str, Channels]
+    tensors: dict[str, Channels] = field(default_factory=dict)
     """Of the float tensors. Those that no layer reads or writes have their channels on axis 1."""
-    float32: set[str]
-    peak_bytes: int
-    """The most memory that one batch's values take at a time."""
+    float32: set[str] = field(default_factory=set)
+    sample_bytes: float = 0
+    """The most memory that one sample's values take at a time."""
 
 
-def probe_model(model: Model, layers: Sequence[Layer], feeds: Iterable[Feed], seed: int) -> Probe:
-    """Random directions at the outputs give, squared, an unbiased estimate of each tensor's gain."""
+def probe_model(model: Model, layers: Sequence[Layer], feeds: Iterable[tuple[Feed, int]], seed: int) -> Probe:
+    """Random directions at the outputs give, squared, an unbiased estimate of each tensor's gain.
+
+    Each feed comes with its number of samples.
+    """
     steps, random = graph_steps(model), torch.Generator().manual_seed(seed)
     linear = [layer for layer in layers if layer.linear]
     axes = {t.name: layer.channel_axis for layer in linear for t in (layer.node.inputs[0], layer.node.outputs[0])}
     parts: dict[str, list[Channels]] = defaultdict(list)
-    float32, peak_bytes = set(), 0
-    for feed in feeds:
-        values = input_values(model, feed)
-        peak_bytes = max(peak_bytes, _forward(steps, values))
+    float32, sample_bytes = set(), 0.0
+    for feed, count in feeds:
+        values, mask = input_values(model, feed), token_mask(feed)
+        sample_bytes = max(sample_bytes, _forward(steps, values) / count)
         floats = {name: value for name, value in values.items() if is_float(value) and value.numel()}
-        gradients = _backward(_ends(model, steps, floats), floats, random)
+        gradients = _backward(_ends(model, steps, floats), floats, mask, random)
         for name, value in floats.items():
-            parts[name].append(_measure(value.detach(), gradients[name], axes.get(name, 1)))
+            parts[name].append(_measure(value.detach(), gradients[name], axes.get(name, 1), mask))
         float32 |= {name for name, value in floats.items() if value.dtype == torch.float32}
-    return Probe({name: _merge(found) for name, found in parts.items()}, float32, peak_bytes)
+    return Probe({name: _merge(found) for name, found in parts.items()}, float32, sample_bytes)
 
 
 def _forward(steps: list[Step], values: dict[str, Value]) -> int:
@@ -61,7 +72,7 @@ def _forward(steps: list[Step], values: dict[str, Value]) -> int:
         return sum(getattr(value, "nbytes", 0) for value in made.values())
 
     live = peak = admit(dict(values))
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         for step in steps:
             live += admit(step.run(values))
             peak = max(peak, live)
@@ -76,31 +87,34 @@ def _ends(model: Model, steps: list[Step], floats: dict[str, Tensor]) -> list[Te
     return [floats[name] for name in dict.fromkeys(names) if name in floats]
 
 
-def _backward(ends: list[Tensor], floats: dict[str, Tensor], random: torch.Generator) -> dict[str, Tensor | None]:
+def _backward(
+    ends: list[Tensor], floats: dict[str, Tensor], mask: Array | None, random: torch.Generator
+) -> dict[str, Tensor | None]:
     if not ends:
         return dict.fromkeys(floats)
-    directions = []
-    for end in ends:
-        size = end.detach().float().nan_to_num(0, 0, 0).norm().clamp(min=1e-12)
-        directions.append((torch.randn(end.shape, generator=random) / size).to(end.dtype))
-    return dict(
-        zip(floats, torch.autograd.grad(ends, list(floats.values()), directions, allow_unused=True), strict=True)
-    )
+    weights = (torch.from_numpy(output_weights(end.detach().numpy(), mask)) for end in ends)
+    directions = [
+        torch.randn(e.shape, generator=random).mul_(w).to(e.dtype) for e, w in zip(ends, weights, strict=True)
+    ]
+    gradients = torch.autograd.grad(ends, list(floats.values()), directions, allow_unused=True)
+    return dict(zip(floats, gradients, strict=True))
 
 
-def _measure(value: Tensor, gradient: Tensor | None, axis: int) -> Channels:
+def _measure(value: Tensor, gradient: Tensor | None, axis: int, mask: Array | None) -> Channels:
     def rows(tensor: Tensor) -> Tensor:
-        tensor = tensor.float()
-        return tensor.movedim(axis, -1).flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, -1)
+        tensor = tensor.float().movedim(axis, -1) if tensor.ndim > 1 else tensor.float().reshape(1, -1)
+        real = real_rows(mask, tensor.shape)
+        return tensor.flatten(0, -2) if real is None else tensor[torch.from_numpy(real)]
 
     values = rows(value)
     variance = (values - values.mean(0)).square_().mean(0) if len(values) > 1 else values[0].square()
-    gain = torch.zeros_like(variance) if gradient is None else rows(gradient).square().sum(0).nan_to_num()
-    return Channels(values.amin(0), values.amax(0), variance, gain)
+    gains = torch.zeros_like(values) if gradient is None else rows(gradient).square().nan_to_num_()
+    row_gain = gains.sum(1) @ values.abs().amax(1).square() if axis == -1 else torch.zeros(())
+    return Channels(values.amin(0), values.amax(0), variance, gains.sum(0), row_gain, torch.tensor(1.0 * value.numel()))
 
 
 def _merge(parts: list[Channels]) -> Channels:
     # An axis that is not really channels may change size from batch to batch.
     parts = [part for part in parts if part.low.shape == parts[0].low.shape]
-    low, high, variance, gain = (torch.stack(field) for field in zip(*(vars(p).values() for p in parts), strict=True))
-    return Channels(low.amin(0), high.amax(0), variance.mean(0), gain.mean(0))
+    low, high, *rest = (torch.stack(values) for values in zip(*(vars(part).values() for part in parts), strict=True))
+    return Channels(low.amin(0), high.amax(0), *(values.mean(0) for values in rest))

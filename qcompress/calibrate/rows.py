@@ -3,27 +3,36 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from qcompress.data.padding import real_rows
 from qcompress.engine.spatial import Window
 from qcompress.model.layers import Layer
+from qcompress.plan import Array
 from qcompress.quantizers.curvature import T
 
-MAX_ROWS = T("MR", 32768)
+Masks = Sequence[Array | None]
+"""For each batch, which of its tokens are real."""
+
+MIN_ROWS, ROWS_A_COLUMN = 8192, T("RC", 16)
 _MAX_VALUES = T("MV", 48) << 20
 
 
 class RowSampler:
     """Picks output positions at random, and reads the same ones from any tensor."""
 
-    def __init__(self, layer: Layer, outputs: Sequence[Tensor], random: torch.Generator) -> None:
+    def __init__(self, layer: Layer, outputs: Sequence[Tensor], masks: Masks, random: torch.Generator) -> None:
         self._layer = layer
-        counts = [output.numel() // layer.view.rows for output in outputs]
+        positions = [_positions(layer, output, mask) for output, mask in zip(outputs, masks, strict=True)]
         columns = layer.view.size // layer.view.rows
-        wanted = min(MAX_ROWS, max(_MAX_VALUES // (columns * layer.view.groups), 2 * columns))
-        share = min(wanted / max(sum(counts), 1), 1)
-        self._picks = [torch.randperm(n, generator=random)[: math.ceil(n * share)].sort().values for n in counts]
+        wanted = min(
+            max(ROWS_A_COLUMN * columns, MIN_ROWS), max(_MAX_VALUES // (columns * layer.view.groups), 2 * columns)
+        )
+        share = min(wanted / max(sum(map(len, positions)), 1), 1)
+        orders = (torch.randperm(len(real), generator=random)[: math.ceil(len(real) * share)] for real in positions)
+        self._picks = [real[order.sort().values] for real, order in zip(positions, orders, strict=True)]
         self.count = sum(map(len, self._picks))
 
     def outputs(self, batches: Sequence[Tensor]) -> Tensor:
@@ -50,6 +59,15 @@ class RowSampler:
         return rows.view(self.count, self._layer.view.groups, -1).transpose(0, 1)
 
 
-def channel_means(layer: Layer, batches: Sequence[Tensor]) -> Tensor:
-    rows = [batch.movedim(layer.channel_axis, -1).reshape(-1, layer.view.rows) for batch in batches]
-    return torch.stack([part.sum(0, dtype=torch.float32) for part in rows]).sum(0) / max(sum(map(len, rows)), 1)
+def _positions(layer: Layer, output: Tensor, mask: Array | None) -> Tensor:
+    real = real_rows(mask, torch.atleast_2d(output).movedim(layer.channel_axis, -1).shape)
+    return torch.arange(output.numel() // layer.view.rows) if real is None else torch.from_numpy(np.flatnonzero(real))
+
+
+def channel_means(layer: Layer, batches: Sequence[Tensor], masks: Masks) -> Tensor:
+    total, count = torch.zeros(layer.view.rows), 0
+    for batch, mask in zip(batches, masks, strict=True):
+        rows = batch.movedim(layer.channel_axis, -1).reshape(-1, layer.view.rows)
+        rows = rows if mask is None else rows[_positions(layer, batch, mask)]
+        total, count = total + rows.sum(0, dtype=torch.float32), count + len(rows)
+    return total / max(count, 1)

@@ -1,24 +1,27 @@
 """The one walk through the graph. The float and the compressed network advance side by side, node by node, so each
 layer is fitted to the inputs that it will really get and to the outputs that it should give."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
 from qcompress.calibrate.placement import MOVING_OPS, Placement
 from qcompress.calibrate.rows import RowSampler, channel_means
-from qcompress.calibrate.weights import MIN_SCALE, fit_weight, level_limit, weight_without_data
+from qcompress.calibrate.weights import MIN_SCALE, fit_weight, make_problem, weight_without_data
 from qcompress.data.dataset import Feed
+from qcompress.data.padding import token_mask
 from qcompress.engine.steps import Step, Value, graph_steps, input_values
 from qcompress.errors import UserError
-from qcompress.model.graph import Model, optional_input, output_names, sole_reader, standard_op, values_of
+from qcompress.model.graph import Model, node_key, optional_input, output_names, sole_reader, standard_op, values_of
 from qcompress.model.layers import Layer
-from qcompress.plan import Plan, Range, Use, Weight
+from qcompress.plan import Array, Plan, Range, Use, Weight
 from qcompress.progress import Progress, track
 from qcompress.quantizers.activation import choose_range, round_rows, round_to_range
-from qcompress.quantizers.curvature import T, measured_curvature, refit
+from qcompress.quantizers.curvature import measured_curvature, refit
 from qcompress.quantizers.fit import Problem
 from qcompress.settings import Settings
 
@@ -33,12 +36,15 @@ class Walk:
         self._outputs = output_names(model.graph)
         self._exact: Stream = []
         self._quantized: Stream = []
+        self._masks: list[Array | None] = []
         self._weights: dict[str, Weight] = {}
         self._uses: dict[str, Use] = {}
         self._ranges: dict[str, Range] = {}
 
     def run(self, feeds: Iterable[Feed], progress: Progress) -> Plan:
-        self._exact = [input_values(self._model, feed) for feed in feeds]
+        for feed in feeds:
+            self._exact.append(input_values(self._model, feed))
+            self._masks.append(token_mask(feed))
         self._quantized = [dict(values) for values in self._exact]
         layers: dict[str, list[Layer]] = {}
         for layer in self._settings:
@@ -66,11 +72,11 @@ class Walk:
         else:
             weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer)) for layer in layers}
             outputs = [step.run(inputs.pop(0) | weights) for _ in self._quantized]
-        for name in filter(self._placement.writes.__contains__, list(outputs[0])):
-            moved = step.node.op in MOVING_OPS
-            self._ranges[name] = self._ranges[step.reads[0]] if moved else choose_range([o[name] for o in outputs])
-            for made in outputs:
-                made[name] = round_to_range(made[name], self._ranges[name])
+        for tensor in step.node.outputs:
+            if tensor.name in self._placement.writes and not self._is_rectified_term(tensor):
+                moved = step.node.op in MOVING_OPS
+                grid = self._ranges[step.reads[0]] if moved else choose_range([made[tensor.name] for made in outputs])
+                self._round(outputs, tensor.name, grid)
         for values, made in zip(self._quantized, outputs, strict=True):
             values.update(made)
             _free(values, step)
@@ -80,32 +86,52 @@ class Walk:
         inputs = [{name: values[name] for name in step.reads} for values in self._quantized]
         for values in self._quantized:
             _free(values, step)
-        for name in sorted(set(self._placement.reads.get(step.key, ())) - self._placement.writes):
-            if name not in self._ranges:
-                self._ranges[name] = choose_range([values[name] for values in inputs])
-            for values in inputs:
-                values[name] = round_to_range(values[name], self._ranges[name])
+        for name in self._placement.reads.get(step.key, ()):
+            if name not in self._placement.writes:
+                self._round(inputs, name, self._ranges.get(name) or choose_range([values[name] for values in inputs]))
+            elif name not in self._ranges:
+                # The Relu to come hides whatever falls further below zero than the other term can make up.
+                [other] = set(step.reads) - {name}
+                seen = [values[name].maximum(-values[other].clamp(min=0)) for values in inputs]
+                self._round(inputs, name, choose_range(seen))
         if self._placement.kernels.get(step.key) == "dynamic":
             inputs = [{name: round_rows(value) for name, value in values.items()} for values in inputs]
         return inputs
+
+    def _is_rectified_term(self, tensor: gs.Tensor) -> bool:
+        """Whether a tensor only goes into an integer Add and on into a Relu. Its range then waits for the other term."""
+        add = sole_reader(tensor, self._outputs)
+        if (
+            add is None
+            or add.op != "Add"
+            or node_key(add) not in self._placement.reads
+            or tensor.inputs[0].op in MOVING_OPS
+        ):
+            return False
+        return node_key(add) not in self._placement.writes
+
+    def _round(self, stream: Stream, name: str, grid: Range) -> None:
+        self._ranges[name] = grid
+        for values in stream:
+            values[name] = round_to_range(values[name], grid)
 
     def _fit_without_data(self, layer: Layer) -> Weight:
         if layer.weight_name not in self._weights:
             users = [other for other in self._settings if other.weight is layer.weight]
             on_int8 = any(user.key in self._placement.kernels for user in users)
             floor = self._min_scales(layer) if on_int8 else None
-            self._weights[layer.weight_name] = weight_without_data(layer, self._settings[layer], floor)
+            self._weights[layer.weight_name] = weight_without_data(layer, self._settings[layer], on_int8, floor)
         return self._weights[layer.weight_name]
 
     def _run_layer(self, step: Step, layer: Layer, inputs: Stream, targets: list[Tensor]) -> Stream:
         settings, key = self._settings[layer], layer.key
         sources = [values[step.reads[0]] for values in inputs]
-        means = channel_means(layer, targets)
+        means = channel_means(layer, targets, self._masks)
         if not means.isfinite().all():
             raise UserError(
                 f"On this data, the float model's layer {layer.name!r} gives NaN or infinity. Check the data."
             )
-        sampler = RowSampler(layer, targets, self._random)
+        sampler = RowSampler(layer, targets, self._masks, self._random)
         # A shared weight fitted to one of its layers would suit the others less.
         if settings.rounding == "feedback" and len(layer.weight.outputs) == 1 and sampler.count > 1:
             problem = self._regression(
@@ -116,7 +142,7 @@ class Walk:
         outputs = [step.run(inputs.pop(0) | weights) for _ in sources]
         correction = None
         if settings.rounding == "feedback":
-            correction = means - channel_means(layer, [made[key] for made in outputs])
+            correction = means - channel_means(layer, [made[key] for made in outputs], self._masks)
             for made in outputs:
                 made[key].movedim(layer.channel_axis, -1).add_(correction)
         kernel = self._placement.kernels.get(key, "float")
@@ -126,7 +152,7 @@ class Walk:
     def _skip_drift(self, layer: Layer, sampler: RowSampler) -> Tensor | float:
         """The error on a residual branch that is about to be added to this layer's output."""
         add = sole_reader(layer.node.outputs[0], self._outputs)
-        if add is None or standard_op(add) != "Add" or not T("SK", 1):
+        if add is None or standard_op(add) != "Add":
             return 0
         [skip] = (tensor.name for tensor in add.inputs if tensor.name != layer.key)
         pairs = list(zip(self._exact, self._quantized, strict=True))
@@ -136,10 +162,10 @@ class Walk:
 
     def _regression(self, layer: Layer, inputs: Tensor, targets: Tensor) -> Problem:
         inputs -= inputs.mean(1, keepdim=True)
-        matrices, curvature = torch.from_numpy(layer.matrices()), measured_curvature(inputs)
-        fitted = refit(matrices, inputs, T("RF", 1.0) * (targets - inputs @ matrices.mT), curvature)
-        limit = level_limit(self._settings[layer], layer.key in self._placement.kernels)
-        return Problem(fitted, curvature, self._min_scales(layer), limit)
+        matrices, curvature = torch.from_numpy(layer.matrices()), measured_curvature(inputs, math.prod(layer.kernel))
+        fitted = refit(matrices, inputs, targets - inputs @ matrices.mT, curvature)
+        floor = self._min_scales(layer) if layer.key in self._placement.kernels else None
+        return make_problem(layer, self._settings[layer], fitted, curvature, floor)
 
     def _min_scales(self, layer: Layer) -> Tensor:
         """A static layer's bias is int32, in steps of the input's scale times the weight's. Leave it room."""

@@ -9,20 +9,21 @@ from qcompress.plan import SAFE_LEVEL, Grid, Weight
 from qcompress.quantizers.assumed import assumed_curvature
 from qcompress.quantizers.curvature import Curvature
 from qcompress.quantizers.fit import Problem, fit_layer
+from qcompress.quantizers.zeros import is_pruned
 from qcompress.settings import Settings
 
 MIN_SCALE = 1e-20
 
 
-def level_limit(settings: Settings, on_int8_kernel: bool) -> int:
-    return SAFE_LEVEL if on_int8_kernel and settings.bits < 8 else 127
-
-
-def curvature_without_data(layer: Layer, matrices: Tensor, settings: Settings) -> Curvature | None:
-    # An embedding's row is an output, not a sum, so its errors cannot cancel.
-    if settings.rounding == "nearest" or layer.node.op in ("Gather", "ConvTranspose"):
-        return None
-    return assumed_curvature(matrices, layer.view.shape[2:] if layer.node.op == "Conv" else ())
+def make_problem(
+    layer: Layer, settings: Settings, weights: Tensor, curvature: Curvature | None, min_scales: Tensor | None
+) -> Problem:
+    """`min_scales` is given for a weight that an int8 kernel reads."""
+    original = layer.matrices()
+    zeros = torch.from_numpy(original == 0) if settings.bits > 1 and is_pruned(original) else None
+    if min_scales is None:
+        return Problem(weights, curvature, torch.full(weights.shape[:2], MIN_SCALE), 127, zeros)
+    return Problem(weights, curvature, min_scales, SAFE_LEVEL if settings.bits < 8 else 127, zeros)
 
 
 def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
@@ -32,11 +33,11 @@ def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
     return Weight(layer.view, fit.codebook.method, codes, {settings.bits: grid})
 
 
-def weight_without_data(layer: Layer, settings: Settings, min_scales: Tensor | None = None) -> Weight:
-    """`min_scales` is given for a weight that an int8 kernel reads."""
-    matrices = torch.from_numpy(layer.matrices())
-    floor = torch.full(matrices.shape[:2], MIN_SCALE) if min_scales is None else min_scales
-    curvature = curvature_without_data(layer, matrices, settings)
-    return fit_weight(
-        layer, Problem(matrices, curvature, floor, level_limit(settings, min_scales is not None)), settings
-    )
+def weight_without_data(layer: Layer, settings: Settings, on_int8: bool, min_scales: Tensor | None = None) -> Weight:
+    matrices, curvature = torch.from_numpy(layer.matrices()), None
+    if on_int8 and min_scales is None:
+        min_scales = torch.full(matrices.shape[:2], MIN_SCALE)
+    # An embedding's row is an output, not a sum, so its errors cannot cancel.
+    if settings.rounding == "feedback" and layer.rows_are_sums:
+        curvature = assumed_curvature(matrices, layer.kernel)
+    return fit_weight(layer, make_problem(layer, settings, matrices, curvature, min_scales), settings)

@@ -11,9 +11,10 @@ from qcompress.cli.options import PATH
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: SOURCE's name, with .onnx]")
 @options.file_format
+@options.pytorch
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:
-    """Write the ONNX file of SOURCE, a .qcz archive."""
+    """Write the ONNX file of SOURCE, a .qcz archive or a PyTorch model."""
     from qcompress.cli import render
 
     render.show(qcompress.export(**arguments), render.export_rows, as_json)

@@ -16,17 +16,18 @@ from qcompress.cli.options import PATH, one_of
 @click.option("--act-bits", type=one_of(ActBits), help="Activations.  [default: 8 where faster and harmless]")
 @click.option("--data", type=PATH, help="Samples to calibrate on. They make the model faster and more accurate.")
 @click.option("--eval-data", type=PATH, help="Samples to measure the result on.  [default: held out from --data]")
-@options.preprocess
 @click.option("--samples", type=int, metavar="N", help="How many samples calibrate.  [default: up to 512]")
-@options.batch_size
 @click.option("--rounding", type=one_of(Rounding), help="How weights take levels.  [default: feedback]")
 @options.file_format
 @click.option("--config", type=PATH, help="A TOML file of settings by layer name or operator type.")
 @click.option("--seed", type=int, default=0, metavar="N", help="The same seed gives the same bytes.")
+@options.data_reading
+@options.pytorch
 @options.as_json
 def quantize(as_json: bool, **arguments: Any) -> None:
     """Compress MODEL, and measure the result in onnxruntime.
 
+    MODEL is an ONNX file, or a PyTorch model: file.py:factory, package.module:factory, or a saved module.
     Writes an ONNX file and, beside it, a .qcz archive from which `export` writes it again.
     """
     from qcompress.cli import render  # rich and the library load after --help has had its chance.

@@ -26,6 +26,14 @@ class Input:
             isinstance(a, str) or a == b for a, b in zip(wanted, sizes, strict=True)
         )
 
+    @property
+    def is_mask(self) -> bool:
+        return "mask" in self.name.lower()
+
+    def takes_whole_feeds(self, array: Array) -> bool:
+        """An array one rank above its input holds a whole feed in each row."""
+        return self.shape is not None and array.ndim == len(self.shape) + 1
+
     def describe(self) -> str:
         return f"{self.dtype} [{', '.join(map(str, self.shape or ()))}]"
 
@@ -44,16 +52,3 @@ def _input(value: onnx.ValueInfoProto, optional: bool) -> Input:
     shape = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or "?" for size in kind.shape.dim)
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))
     return Input(value.name, dtype, shape if kind.HasField("shape") else None, optional)
-
-
-def made_up_feed(inputs: list[Input]) -> dict[str, Array] | None:
-    """One sample to time a model on, or None where a size other than the batch's is free."""
-    feed, random = {}, np.random.default_rng(0)
-    for spec in inputs:
-        if spec.optional:
-            continue
-        if spec.shape is None or any(isinstance(size, str) for size in spec.shape[1:]):
-            return None
-        shape = [size if isinstance(size, int) else 1 for size in spec.shape]
-        feed[spec.name] = np.asarray(random.random(shape) if spec.dtype.kind == "f" else np.ones(shape), spec.dtype)
-    return feed

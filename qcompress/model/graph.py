@@ -1,7 +1,7 @@
 """Moves between onnx and onnx-graphsurgeon without the losses of a plain import and export."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,12 +31,19 @@ def import_model(proto: onnx.ModelProto) -> Model:
     graph = gs.import_onnx(proto)
     for tensor in graph.tensors().values() if header.graph.initializer else ():
         if tensor.name in inputs and isinstance(tensor, gs.Constant):
-            graph.inputs.append(tensor.to_variable(tensor.dtype, tensor.shape))
+            graph.inputs.append(to_variable(tensor))
     for node in all_nodes(graph):
         if node.op != "Constant":
             # graphsurgeon cannot export an empty list, and an absent one means the same.
             node.attrs = {key: value for key, value in node.attrs.items() if not _is_empty_list(value)}
     return Model(graph, header)
+
+
+def to_variable(tensor: gs.Constant) -> gs.Variable:
+    """In place, so that every reader follows."""
+    tensor.to_variable(tensor.dtype, tensor.shape)
+    tensor.type = "tensor_type"  # graphsurgeon leaves it unset, and then cannot export the tensor.
+    return tensor
 
 
 def _is_empty_list(value: object) -> bool:
@@ -64,6 +71,17 @@ def _store_constants_once(top: onnx.GraphProto) -> None:
                     top.initializer.append(graph.initializer[index])
                     at_top.add(name)
                 del graph.initializer[index]
+
+
+def expose_constants(proto: onnx.ModelProto, names: Collection[str]) -> None:
+    """Make initializers, at any depth, into inputs that a run may override."""
+    exposed = []
+    for graph in proto_graphs(proto.graph):
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name in names:
+                exposed.append(graph.initializer.pop(index))
+    proto.graph.initializer.extend(exposed)
+    proto.graph.input.extend(onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in exposed)
 
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

@@ -23,6 +23,8 @@ from qcompress.plan import Array, View
 NOTABLE_SIZE = 2048
 """Smaller constants are not worth a mention, nor worth treating as an embedding."""
 
+_PRODUCTS = ("Gemm", "MatMul", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -56,6 +58,21 @@ class Layer:
         """Of a linear layer's input and output."""
         return 1 if self.node.op == "Conv" else -1
 
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        """The sizes of the window that each row slides, if it does."""
+        return self.view.shape[2:] if self.node.op in ("Conv", "FusedConv") else ()
+
+    @property
+    def rows_are_sums(self) -> bool:
+        """Whether all of a row's weights meet in each value that it makes."""
+        return self.node.op not in ("Gather", "EmbedLayerNormalization", "ConvTranspose")
+
+    @property
+    def input_channels(self) -> int:
+        """Of a linear layer."""
+        return self.view.size // self.view.rows // math.prod(self.kernel) * self.view.groups
+
     def matrices(self) -> Array:
         return self.view.matrices(values_of(self.weight)).astype(np.float32)
 
@@ -79,34 +96,44 @@ def _weight_views(node: gs.Node) -> Iterator[tuple[int, View]]:
         if is_float_constant(tensor) and len(tensor.shape) > 1 and 0 not in tensor.shape:
             shape = tuple(int(size) for size in tensor.shape)
             if row_axes := _row_axes(node, slot, shape):
-                yield slot, View(shape, row_axes, node.attrs.get("group", 1) if node.op == "Conv" else 1)
+                yield slot, View(shape, row_axes, node.attrs.get("group", 1) if node.op in ("Conv", "FusedConv") else 1)
 
 
 def _row_axes(node: gs.Node, slot: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The axes of an input that index output channels; none if the input is not a weight."""
     rank = len(shape)
     match standard_op(node), slot:
-        case "Conv", 1:
+        case "Conv" | "com.microsoft.FusedConv", 1:
             return (0,)
         case "ConvTranspose", 1:
             return (1,) if node.attrs.get("group", 1) == 1 else (0,)
-        case "Gemm", 0:
-            return (1,) if node.attrs.get("transA") else (0,)
-        case "Gemm", 1:
-            return (0,) if node.attrs.get("transB") else (1,)
-        case "MatMul", 0:
-            return tuple(range(rank - 1))
-        case "MatMul", 1:
-            return (*range(rank - 2), rank - 1)
+        case op, 0 if op in _PRODUCTS:
+            return (*range(rank - 2), rank - 1 if node.attrs.get("transA") else rank - 2)
+        case op, 1 if op in _PRODUCTS:
+            return (*range(rank - 2), rank - 2 if node.attrs.get("transB") else rank - 1)
+        case ("com.microsoft.Attention", 1) | ("com.microsoft.DecoderAttention", 2 | 3):
+            return (1,)
+        case "Einsum", _:
+            return _einsum_row_axes(node.attrs["equation"], slot, rank)
         case "LSTM" | "GRU" | "RNN", 1 | 2:
             return (0, 1)
+        case "com.microsoft.EmbedLayerNormalization", 2 | 3 | 4:
+            return (0,)
         case "Gather", 0 if math.prod(shape) >= NOTABLE_SIZE:
             return (node.attrs.get("axis", 0) % rank,)
     return ()
 
 
+def _einsum_row_axes(equation: str, slot: int, rank: int) -> tuple[int, ...]:
+    """The axes that are not summed over, if some are."""
+    operands, _, result = equation.replace(" ", "").partition("->")
+    letters = operands.split(",")[slot]
+    kept = tuple(axis for axis, letter in enumerate(letters) if letter in result)
+    return kept if len(letters) == rank > len(kept) and "." not in letters else ()
+
+
 def _is_linear(node: gs.Node) -> bool:
-    if isinstance(node.inputs[0], gs.Constant):
+    if isinstance(node.inputs[0], gs.Constant) or node.op != standard_op(node):
         return False
     bias = optional_input(node, 2)
     plain_bias = bias is None or (is_float_constant(bias) and len(bias.shape) == 1)

@@ -15,26 +15,29 @@ from qcompress.files import read_bytes
 from qcompress.model.graph import proto_graphs
 
 MAX_MODEL_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+MAX_DEPTH = 30  # Near the most that protobuf parses.
 LOWEST_OPSET = 13  # The first with a scale a channel in DequantizeLinear.
 HIGHEST_OPSET = 27  # onnxruntime has no DequantizeLinear kernel above it.
 
 _OTHER_FILES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull`",
-    b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint, not an ONNX file. Unpack it or export it to ONNX",
+    b"PK\x03\x04": "is a zip archive, not an ONNX file. Unpack it or, if it is a PyTorch file, name it .pt or .pt2",
     b"\x89QCZ": "is a qcompress archive, not an ONNX file. Run `qcompress export` on it",
 }
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    name: str
+    """For messages."""
     path: Path
+    """Where it is or, for a model exported from PyTorch, where it would go."""
     proto: onnx.ModelProto
     """Without its external data."""
-    side_files: tuple[Path, ...]
-
-    @property
-    def size(self) -> int:
-        return sum(file.stat().st_size for file in (self.path, *self.side_files))
+    loadable: Path | bytes
+    size: int
+    sources: tuple[Path, ...]
+    """The files that it comes from."""
 
 
 def read_model(path: Path) -> ModelFile:
@@ -46,7 +49,9 @@ def read_model(path: Path) -> ModelFile:
             raise UserError(f"{path} {problem}.")
     try:
         proto = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise UserError(f"{path} nests subgraphs over {MAX_DEPTH} deep. Export it with fewer branches.") from None
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         raise UserError(f"{path} is cut short, corrupt or not an ONNX file. Export or download the model again.")
@@ -54,7 +59,8 @@ def read_model(path: Path) -> ModelFile:
     for file in side_files:
         if not file.is_file():
             raise UserError(f"{path} keeps its weights in {file}, which is missing. Copy it beside the model.")
-    return ModelFile(path, proto, tuple(side_files))
+    sources = (path, *side_files)
+    return ModelFile(str(path), path, proto, path, sum(file.stat().st_size for file in sources), sources)
 
 
 def _external_locations(proto: onnx.ModelProto) -> list[str]:
@@ -68,7 +74,7 @@ def _external_locations(proto: onnx.ModelProto) -> list[str]:
 def normalized(file: ModelFile) -> onnx.ModelProto:
     """The model with its weights in memory, no functions or sparse tensors, and an opset that we can write."""
     if file.size > MAX_MODEL_BYTES:
-        raise UserError(f"{file.path} holds {file.size:,} bytes with its side files. qcompress takes models to 2 GB.")
+        raise UserError(f"{file.name} holds {file.size:,} bytes with its side files. qcompress takes models to 2 GB.")
     proto = file.proto
     external_data_helper.load_external_data_for_model(proto, str(file.path.parent))
     if proto.functions:
@@ -78,7 +84,7 @@ def normalized(file: ModelFile) -> onnx.ModelProto:
         graph.ClearField("sparse_initializer")
     _drop_weights_from_inputs(proto)
     proto.ir_version = max(proto.ir_version, 7)
-    return _within_opsets(proto, file.path)
+    return _within_opsets(proto, file.name)
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -99,7 +105,7 @@ def _drop_weights_from_inputs(proto: onnx.ModelProto) -> None:
         proto.graph.input.extend(real)
 
 
-def _within_opsets(proto: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+def _within_opsets(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
     if opset is None:
         proto.opset_import.add(domain="", version=LOWEST_OPSET)
@@ -108,7 +114,7 @@ def _within_opsets(proto: onnx.ModelProto, path: Path) -> onnx.ModelProto:
             converted = onnx.version_converter.convert_version(proto, target)
         except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
             raise UserError(
-                f"{path} has opset {opset}, and onnx cannot convert it to {target} ({str(error).strip()}). "
+                f"{name} has opset {opset}, and onnx cannot convert it to {target} ({str(error).strip()}). "
                 f"Export it again at an opset from {LOWEST_OPSET} to {HIGHEST_OPSET}."
             ) from None
         # The converter loses documentation, so take only what it is for.

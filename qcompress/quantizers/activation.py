@@ -11,7 +11,7 @@ from qcompress.quantizers.curvature import T
 _BINS = 2048
 _SAMPLED_VALUES = 1 << 21
 _KEPT = torch.logspace(0, -1, 24)
-CLIPPING_COST = T("CC", 4.0)
+CLIPPING_COST = T("CC", 2.0)
 """Clipping errors all point one way and fall on the strongest signals, so they cost more than rounding errors."""
 
 
@@ -24,7 +24,11 @@ def range_between(low: float, high: float) -> Range:
 
 def choose_range(batches: Sequence[Tensor]) -> Range:
     """The range with the least rounding and clipping error. It never reaches past what the data holds."""
-    flat = [batch.permute(*batch.dim_order()).flatten() for batch in batches if batch.numel()]
+    flat = [
+        batch.permute(sorted(range(batch.ndim), key=batch.stride, reverse=True)).flatten()
+        for batch in batches
+        if batch.numel()
+    ]
     low, high = min((float(v.amin()) for v in flat), default=0), max((float(v.amax()) for v in flat), default=0)
     low, high = min(low, 0), max(high, 0)
     if high - low < 1e-9:

@@ -29,6 +29,6 @@ def assumed_curvature(weights: Tensor, kernel: Sequence[int]) -> Curvature:
         w = w / w.norm(dim=2, keepdim=True).clamp(min=1e-30)
         g = w.mT @ w
         g = g / g.diagonal(dim1=1, dim2=2).mean(1)[:, None, None].clamp(min=1e-30)
-        return prior + T("WW", 0.0) * g
+        return prior + T("WW", 0.25) * g
 
     return factor(covariance, weights.shape[2], 0.01)

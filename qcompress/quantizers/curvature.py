@@ -5,6 +5,7 @@ With `covariance = lower @ lower.T`, a row's output error is `|weight error @ lo
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -39,10 +40,10 @@ class Block:
 Curvature = list[Block]
 
 
-def factor(covariance_of: Callable[[slice], Tensor], columns: int, damping: float) -> Curvature:
+def factor(covariance_of: Callable[[slice], Tensor], columns: int, damping: float, taps: int = 1) -> Curvature:
     """`covariance_of` gives `[groups, k, k]` for a span of columns. `damping` is a share of the mean variance."""
-    count = -(-columns // MAX_COLUMNS)
-    spans = [slice(columns * index // count, columns * (index + 1) // count) for index in range(count)]
+    count = min(-(-columns // MAX_COLUMNS), columns // taps)
+    spans = [slice(*ends) for ends in pairwise(columns // taps * index // count * taps for index in range(count + 1))]
     return [_factor_block(covariance_of(span), span.start, damping) for span in spans]
 
 
@@ -62,12 +63,25 @@ def _factor_block(covariance: Tensor, start: int, damping: float) -> Block:
     return Block(order + start, result.L)
 
 
-def measured_curvature(inputs: Tensor) -> Curvature:
+def measured_curvature(inputs: Tensor, taps: int) -> Curvature:
     """From centred input rows `[groups, samples, columns]`."""
     _, samples, columns = inputs.shape
     # Few samples for many columns leave directions unseen, and rounding would push its error into them.
-    damping = T("D0", 0.01) + T("D1", 0.1) * min(columns / samples, 4)
-    return factor(lambda span: _gram(inputs[:, :, span]).div_(samples), columns, damping)
+    damping = T("D0", 0.01) + T("D1", 0.05) * min(columns / samples, 4)
+    doubt = columns / (columns + T("KR", 1.0) * samples)
+    return factor(lambda span: _shrunk(_gram(inputs[:, :, span]).div_(samples), taps, doubt), columns, damping, taps)
+
+
+def _shrunk(covariance: Tensor, taps: int, doubt: float) -> Tensor:
+    """Move a Conv's covariance toward `channels (x) taps`, two small factors that few samples pin down."""
+    if taps == 1 or doubt < 0.01:
+        return covariance
+    blocks = covariance.unflatten(2, (-1, taps)).unflatten(1, (-1, taps))
+    channels = blocks.diagonal(dim1=2, dim2=4).sum(3)
+    spatial = blocks.diagonal(dim1=1, dim2=3).sum(3)
+    spatial /= spatial.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-30)[:, None, None]
+    blocks.mul_(1 - doubt).addcmul_(channels[:, :, None, :, None], spatial[:, None, :, None, :], value=doubt)
+    return covariance
 
 
 def _gram(rows: Tensor) -> Tensor:

@@ -18,10 +18,11 @@ _CELLS = 516
 
 
 def round_with_feedback(
-    weights: Tensor, scales: Tensor, codebooks: Sequence[Tensor], curvature: Curvature
+    weights: Tensor, scales: Tensor, codebooks: Sequence[Tensor], curvature: Curvature, pruned: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Round `weights [groups, rows, columns]` once for each codebook, with `scales [groups, codebooks, rows]`.
 
+    Weights marked in `pruned` take the level zero, and the others make up for that too.
     Returns the chosen levels `[groups, codebooks, rows, columns]`, and each row's output error, shaped like `scales`.
     """
     groups, trials, rows = scales.shape
@@ -35,16 +36,16 @@ def round_with_feedback(
     chosen, errors = weights.new_empty(groups, trials * rows, weights.shape[2]), torch.zeros(groups, trials * rows)
     for block in curvature:
         exact = (block.take(weights).mT.repeat(1, 1, trials) * factors).add_(zeros)
-        rounded, error = _round_block(exact, block.lower, table, zeros)
+        free = torch.ones(1, exact.shape[1], 1) if pruned is None else ~block.take(pruned).mT.repeat(1, 1, trials)
+        rounded, error = _round_block(exact, block.lower, table, zeros, free * (_CELLS / 2 - 1))
         block.put(chosen, rounded.sub_(zeros).div_(2).mT)
         errors += error
     return chosen.unflatten(1, (trials, rows)), errors.view_as(scales) * (scales / 2).square()
 
 
-def _round_block(exact: Tensor, lower: Tensor, table: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-    """`exact` is `[groups, columns, rows]`. Columns go from last to first."""
+def _round_block(exact: Tensor, lower: Tensor, table: Tensor, zeros: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+    """`exact` is `[groups, columns, rows]`. Columns go from last to first. No aim lies beyond `reach` of zero."""
     pivots = lower.diagonal(dim1=1, dim2=2)
-    low, high = zeros - _CELLS / 2, zeros + _CELLS / 2 - 1
     misses, error = torch.zeros_like(exact), torch.zeros_like(exact[:, 0])
     for end in range(exact.shape[1], 0, -_STRIP):
         strip = slice(max(end - _STRIP, 0), end)
@@ -53,8 +54,9 @@ def _round_block(exact: Tensor, lower: Tensor, table: Tensor, zeros: Tensor) -> 
         aims = torch.baddbmm(exact[:, strip], shares[:, :, width:], misses[:, end:])
         # Columns yet to come have missed by nothing, so each step can take the strip's whole product.
         done = misses[:, strip]
-        steps = (part.split(1, dim=1) for part in (aims, shares[:, :, :width].contiguous(), exact[:, strip], done))
-        for aim, share, wanted, miss in reversed(list(zip(*steps, strict=True))):
+        bounds = zeros - reach[:, strip], zeros + reach[:, strip]
+        parts = (aims, shares[:, :, :width].contiguous(), exact[:, strip], done, *bounds)
+        for aim, share, wanted, miss, low, high in reversed(list(zip(*(p.split(1, 1) for p in parts), strict=True))):
             torch.sub(wanted, table.take(aim.baddbmm_(share, done).clamp(low, high).long()), out=miss)
         error += (aims.sub_(exact[:, strip]).add_(done) * pivots[:, strip, None]).square_().sum(1)
     return exact.sub_(misses).round_(), error

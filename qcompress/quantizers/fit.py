@@ -14,6 +14,7 @@ from qcompress.quantizers.kmeans import kmeans_levels
 from qcompress.quantizers.scales import RowHistograms, nearest_codes
 from qcompress.quantizers.uniform import uniform_codebooks
 from qcompress.quantizers.wq import wq_quantizer
+from qcompress.quantizers.zeros import with_zero
 from qcompress.settings import Settings
 
 STRETCHES = (0.92, 1.0, 1.08, 1.17, 1.28)
@@ -33,6 +34,8 @@ class Problem:
     """`[groups, rows]`"""
     limit: int
     """The largest size of a level."""
+    zeros: Tensor | None = None
+    """True for the weights that must be exactly zero."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,13 @@ def fit_layer(problem: Problem, settings: Settings) -> Fit:
     weights = problem.weights
     norms = _rows(weights, settings).square().mean(-1, keepdim=True).sqrt()
     normalized = (weights / norms.clamp(min=torch.finfo(torch.float32).tiny)).numpy()
-    if settings.method == "wq" and settings.rounding == "nearest":
+    if settings.method == "wq" and settings.rounding == "nearest" and problem.zeros is None:
         return _paper_wq(problem, normalized, norms[..., 0], settings)
-    codebooks = _codebooks(_live_sample(normalized), settings, problem.limit)
+    if problem.zeros is None:
+        codebooks = _codebooks(_live_sample(normalized), settings, problem.limit)
+    else:
+        survivors = normalized[~problem.zeros.numpy()][None]
+        codebooks = [with_zero(b, settings.bits) for b in _codebooks(_live_sample(survivors), settings, problem.limit)]
     costs = torch.ones(1, 1, 1) if problem.curvature is None else importance(problem.curvature)
     histograms = RowHistograms(_rows(weights, settings), _rows(costs.expand_as(weights), settings))
     scales = [histograms.best_scales(_levels(book)).expand(weights.shape[:2]) for book in codebooks]
@@ -115,13 +122,14 @@ def _round_best(
     books = [book for book, _ in trials for _ in STRETCHES]
     scales = torch.stack([scale * stretch for _, scale in trials for stretch in STRETCHES], 1)
     scales = scales.maximum(problem.min_scales[:, None])
-    _, errors = round_with_feedback(weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature)
+    zeros = None if problem.zeros is None else problem.zeros[:, some]
+    _, errors = round_with_feedback(weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature, zeros)
     winner = int(errors.sum((0, 2)).argmin())
     levels = _levels(books[winner])
     # Rounding is partly luck, so each row keeps the best of a few scales around the winner's.
     nudges = torch.tensor(eval(T("NU", "[0.94,1.0,1.06]")) if settings.scales == "channel" else [1.0])
     scales = (scales[:, winner, None] * nudges[:, None]).maximum(problem.min_scales[:, None])
-    chosen, errors = round_with_feedback(weights, scales, [levels] * len(nudges), curvature)
+    chosen, errors = round_with_feedback(weights, scales, [levels] * len(nudges), curvature, problem.zeros)
     best = errors.argmin(1, keepdim=True)
     chosen = chosen.take_along_dim(best[..., None], 1)[:, 0]
     return Fit(books[winner], nearest_codes(chosen, levels), scales.take_along_dim(best, 1)[:, 0])

@@ -2,32 +2,67 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from qcompress.calibrate.probe import Probe
+from qcompress.data.dataset import Feed
+from qcompress.data.padding import token_mask
+from qcompress.model.graph import Model, export_model, expose_constants, values_of
 from qcompress.model.layers import Layer
-from qcompress.quantizers.curvature import T
+from qcompress.plan import Array
+from qcompress.verify.balance import output_weights
+from qcompress.verify.session import open_session
 
-END_LAYER_FACTOR = T("EL", 8.0)
-"""Without data, all layers count the same but the first and last, whose errors nothing dilutes."""
+END_LAYER_FACTOR = 8.0
+"""Of the weights that nothing has measured, the first and last count more, as nothing dilutes their errors."""
+
+_SHAKE = 1 / 16
+"""The size of a trial's noise, as a share of each row's: about that of 4 bits."""
 
 
-def assumed_sensitivities(layers: Sequence[Layer]) -> dict[str, float]:
-    ends = {layers[0].weight_name, layers[-1].weight_name}
-    return {layer.weight_name: END_LAYER_FACTOR if layer.weight_name in ends else 1.0 for layer in layers}
-
-
-def measured_sensitivities(layers: Sequence[Layer], probe: Probe) -> dict[str, float]:
+def sensitivities_of(layers: Sequence[Layer], probe: Probe, shaken: Mapping[str, float]) -> dict[str, float]:
     """A row's rounding noise follows its mean square weight and its input's variance; the probe gives its gain."""
-    measured: dict[str, float] = defaultdict(float)
+    measured: dict[str, float] = defaultdict(float, shaken)
     for layer in layers:
         source, result = (probe.tensors.get(name) for name in (layer.node.inputs[0].name, layer.key))
-        if layer.linear and source and result:
-            matrices, groups = torch.from_numpy(layer.matrices()), layer.view.groups
-            if len(source.variance) % groups == 0 and len(result.gain) == layer.view.rows:
-                noise = matrices.square().sum(2) * source.variance.view(groups, -1).mean(1, keepdim=True)
-                measured[layer.weight_name] += float((noise.flatten() @ result.gain).nan_to_num())
-    typical = statistics.median(measured.values()) if measured else 1.0
-    return {name: measured.get(name, typical * factor) for name, factor in assumed_sensitivities(layers).items()}
+        if layer.linear and source and result and len(source.variance) == layer.input_channels:
+            powers = source.variance.view(layer.view.groups, -1).mean(1, keepdim=True)
+            noise = torch.from_numpy(layer.matrices()).square().sum(2) * powers
+            measured[layer.weight_name] += float((noise.flatten() @ result.gain).nan_to_num(posinf=0))
+    measured = {name: value for name, value in measured.items() if value > 0}
+    typical = statistics.median(measured.values()) if measured else 0.01
+    ends = {layers[0].weight_name, layers[-1].weight_name}
+    names = (layer.weight_name for layer in layers)
+    return {name: measured.get(name, typical * (END_LAYER_FACTOR if name in ends else 1)) for name in names}
+
+
+def shake_weights(model: Model, layers: Sequence[Layer], feeds: Sequence[Feed], seed: int) -> dict[str, float]:
+    """The sensitivities that gradients cannot give: add noise to one weight at a time, and run onnxruntime."""
+    shaken = {layer.weight_name: layer for layer in layers if not layer.linear}
+    if not shaken or not feeds:
+        return {}
+    proto = export_model(model)
+    expose_constants(proto, shaken.keys())
+    session, random = open_session(proto.SerializeToString(), optimize=False), np.random.default_rng(seed)
+    expected = [session.run(None, feed) for feed in feeds]
+    sensitivities = {}
+    for name, layer in shaken.items():
+        sizes = np.sqrt(np.square(layer.matrices()).mean(2)).ravel() * _SHAKE
+        uniform = (random.random(layer.view.shape, np.float32) - 0.5) * 12**0.5
+        noisy = (values_of(layer.weight) + uniform * layer.view.spread(sizes)).astype(layer.weight.dtype)
+        runs = zip(feeds, expected, strict=True)
+        noises = [_noise(before, session.run(None, feed | {name: noisy}), token_mask(feed)) for feed, before in runs]
+        sensitivities[name] = statistics.mean(noises) / _SHAKE**2
+    return sensitivities
+
+
+def _noise(expected: list[Array], actual: list[Array], mask: Array | None) -> float:
+    total = 0.0
+    for before, after in zip(expected, actual, strict=True):
+        if isinstance(before, np.ndarray) and before.dtype.kind == "f" and before.size and before.shape == after.shape:
+            with np.errstate(invalid="ignore", over="ignore"):
+                total += min(np.nansum(np.square((after - before) * output_weights(before, mask))), 1.0)
+    return float(total)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Unpack
 
 from msgspec import Struct
 
-from qcompress.choices import Preprocess
-from qcompress.data.dataset import DataSource, open_dataset
+from qcompress.data.opening import DataSource, open_dataset
+from qcompress.data.options import DataArguments, DataOptions
 from qcompress.data.signature import model_inputs
 from qcompress.errors import UserError, listed
 from qcompress.files import PathLike
@@ -15,6 +16,11 @@ from qcompress.model.load import read_model
 from qcompress.progress import Progress, silent
 from qcompress.verify.compare import Comparison, NamedSession, compare
 from qcompress.verify.session import open_user_model
+
+_DROP_NEEDS = (
+    "--max-drop needs class scores as the first output, and each sample's class index: "
+    "a 'labels' array, a 'label' column, a labels.csv, or a folder for every class"
+)
 
 
 class Gate(Struct, frozen=True):
@@ -44,24 +50,23 @@ def diff(
     candidate: PathLike,
     *,
     data: DataSource,
-    preprocess: Preprocess | None = None,
-    batch_size: int | None = None,
     max_drop: float | None = None,
     min_agreement: float | None = None,
     min_sqnr: float | None = None,
     progress: Progress = silent,
+    **reading: Unpack[DataArguments],
 ) -> Diff:
     """Run both files over `data`. A missed gate, a new NaN or a changed shape makes the result false."""
     if not all(math.isfinite(limit) for limit in (max_drop, min_agreement, min_sqnr) if limit is not None):
         raise UserError("A gate's limit is NaN or infinity. Give a number.")
     files = [read_model(Path(path)) for path in (reference, candidate)]
-    before, after = (NamedSession(str(file.path), open_user_model(file.path)) for file in files)
+    before, after = (NamedSession(file.name, open_user_model(file.loadable, file.name)) for file in files)
     if missing := [name for name in before.output_names if name not in after.output_names]:
         raise UserError(
             f"{after.name} lacks the output {listed(missing)} (it has {listed(after.output_names)}). "
             "Compare two versions of one model."
         )
-    dataset = open_dataset(data, model_inputs(files[0].proto), preprocess, batch_size)
+    dataset = open_dataset(data, model_inputs(files[0].proto), DataOptions.of(**reading))
     comparison = compare(before, after, dataset, progress)
     gates = () if comparison.faults else tuple(_gates(comparison, max_drop, min_agreement, min_sqnr))
     passed = not comparison.faults and all(gate.passed for gate in gates)
@@ -72,7 +77,7 @@ def _gates(
     comparison: Comparison, max_drop: float | None, min_agreement: float | None, min_sqnr: float | None
 ) -> Iterator[Gate]:
     if max_drop is not None:
-        drop = _needed(comparison.drop, "--max-drop needs class scores as the first output, and 'labels' in the data")
+        drop = _needed(comparison.drop, _DROP_NEEDS)
         yield Gate("max-drop", max_drop, drop, drop <= max_drop)
     if min_agreement is not None:
         agreement = _needed(comparison.agreement, "--min-agreement needs class scores as the first output")

@@ -1,4 +1,4 @@
-"""`export`: write an archive's model again, without data."""
+"""`export`: write an archive's model again, without data, or a PyTorch model as it is."""
 
 from pathlib import Path
 from typing import get_args
@@ -9,6 +9,7 @@ from qcompress.choices import Format, check_choice
 from qcompress.errors import UserError
 from qcompress.files import PathLike, check_outputs, staged
 from qcompress.model.archive import read_archive
+from qcompress.model.sources import InputShapes, ModelSource, TorchOptions, is_pytorch, open_model
 from qcompress.passes.emit import emit
 from qcompress.verify.session import open_user_model
 
@@ -18,17 +19,29 @@ class Exported(Struct, frozen=True):
     output_bytes: int
 
 
-def export(source: PathLike, output: PathLike | None = None, *, format: Format = "packed") -> Exported:
-    """Write the ONNX file of a `.qcz` archive. By default it goes beside the archive, under the same name."""
+def export(
+    source: ModelSource,
+    output: PathLike | None = None,
+    *,
+    format: Format = "packed",
+    weights: PathLike | None = None,
+    input_shape: InputShapes = (),
+    trust_pickle: bool = False,
+) -> Exported:
+    """Write the ONNX file of a `.qcz` archive, or the float ONNX file of a PyTorch model."""
     check_choice("format", format, get_args(Format))
-    path = Path(source)
-    archive = read_archive(path)
+    options = TorchOptions(weights, input_shape, trust_pickle)
+    if is_pytorch(source):
+        file = open_model(source, options)
+        path, sources, content = file.path, file.sources, file.proto.SerializeToString()
+    else:
+        options.refuse_for(path := Path(str(source)))
+        sources, content = (path,), emit(read_archive(path))
     target = Path(output or path.with_suffix(".onnx"))
-    check_outputs([target], [path])
-    content = emit(archive)
+    check_outputs([target], sources)
     # The default name may be that of the float model, which nothing could bring back.
     if output is None and target.exists() and target.read_bytes() != content:
         raise UserError(f"{target} exists and holds another model. Give -o, with that name to replace it.")
     with staged({target: content}) as drafts:
-        open_user_model(drafts[target])
+        open_user_model(drafts[target], str(target))
     return Exported(str(target), len(content))

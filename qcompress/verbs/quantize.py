@@ -3,11 +3,13 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
-from qcompress.choices import ActBits, Format, Method, Preprocess, Rounding, check_choice, check_count
+from qcompress.choices import ActBits, Format, Method, Rounding, check_choice, check_count
 from qcompress.config import checked, read_config, settle_layers
-from qcompress.data.dataset import DataSource, open_dataset
+from qcompress.data.opening import DataSource
+from qcompress.data.options import DataArguments, DataOptions
+from qcompress.data.synthetic import synthetic_feeds
 from qcompress.data.signature import model_inputs
 from qcompress.data.split import split_data
 from qcompress.errors import UserError
@@ -15,7 +17,8 @@ from qcompress.files import PathLike, check_outputs, staged
 from qcompress.model.archive import archive_bytes, make_archive
 from qcompress.model.graph import Model, import_model
 from qcompress.model.layers import Layer, check_finite, find_layers
-from qcompress.model.load import normalized, read_model
+from qcompress.model.load import normalized
+from qcompress.model.sources import InputShapes, ModelSource, TorchOptions, open_model
 from qcompress.passes.emit import emit
 from qcompress.passes.prepare import prepare
 from qcompress.progress import Progress, silent
@@ -27,7 +30,7 @@ from qcompress.verify.summary import Outcome, Summary, summarize
 
 
 def quantize(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     method: Method | None = None,
@@ -36,13 +39,15 @@ def quantize(
     rounding: Rounding | None = None,
     data: DataSource | None = None,
     eval_data: DataSource | None = None,
-    preprocess: Preprocess | None = None,
     samples: int | None = None,
-    batch_size: int | None = None,
     format: Format = "packed",
     config: PathLike | None = None,
     seed: int = 0,
+    weights: PathLike | None = None,
+    input_shape: InputShapes = (),
+    trust_pickle: bool = False,
     progress: Progress = silent,
+    **reading: Unpack[DataArguments],
 ) -> Summary:
     """Compress `model` into `output` and a `.qcz` archive beside it, and measure the result in onnxruntime.
 
@@ -51,36 +56,43 @@ def quantize(
     check_choice("format", format, get_args(Format))
     check_count("samples", samples, 1)
     check_count("seed", seed, 0)
-    rules = Config() if config is None else read_config(Path(config))
+    options, rules = DataOptions.of(**reading), Config() if config is None else read_config(Path(config))
     defaults = _defaults(rules, {"method": method, "bits": bits, "act_bits": act_bits, "rounding": rounding})
-    if data is None and act_bits == 8:
-        raise UserError("8-bit activations need their ranges from real samples. Give --data, or leave out --act-bits.")
 
-    file = read_model(Path(model))
+    file = open_model(model, TorchOptions(weights, input_shape, trust_pickle))
     target = Path(output or file.path.with_name(f"{file.path.stem}.{defaults.method}{defaults.bits}.onnx"))
     archive_target = _archive_path(target)
-    given = [Path(source) for source in (data, eval_data, config) if isinstance(source, str | os.PathLike)]
-    check_outputs([target, archive_target], [file.path, *file.side_files, *given])
-    original = NamedSession(str(file.path), open_user_model(file.path))
+    given = [
+        Path(source) for source in (data, eval_data, config, options.tokenizer) if isinstance(source, str | os.PathLike)
+    ]
+    check_outputs([target, archive_target], [*file.sources, *given])
+    original = NamedSession(file.name, open_user_model(file.loadable, file.name))
     prepared = import_model(normalized(file))
-    inputs = model_inputs(prepared.header)
-    datasets = (None if d is None else open_dataset(d, inputs, preprocess, batch_size) for d in (data, eval_data))
-    calibration, evaluation = split_data(*datasets, samples=samples, seed=seed)
-    for dataset in filter(None, (calibration, evaluation)):
-        original.run(next(dataset.feeds()))  # Data that the model refuses should fail now, and in its words.
     prepare(prepared)
     layers = find_layers(prepared.graph)
-    settings = _chosen_layers(prepared, layers, rules, defaults, file.path)
+    settings = _chosen_layers(prepared, layers, rules, defaults, file.name)
+    if data is None and act_bits == 8 and any(layer.node.op == "Conv" for layer in settings):
+        raise UserError("A Conv's 8-bit activations need ranges from real samples. Give --data, or drop --act-bits.")
+
+    calibration = evaluation = None
+    if data is not None or eval_data is not None:
+        inputs = model_inputs(prepared.header)
+        calibration, evaluation = split_data(data, eval_data, inputs, options, samples=samples, seed=seed)
+    synthetic = [] if calibration else synthetic_feeds(prepared.header, original.run, seed)
+    for dataset in filter(None, (calibration, evaluation)):
+        original.run(next(dataset.feeds()))  # Data that the model refuses should fail now, and in its words.
 
     from qcompress.calibrate.planner import Job, make_plan  # torch loads only once the input has proved good.
 
-    planned = make_plan(Job(prepared, settings, rules.extra_bits, seed, progress), calibration, samples is None)
+    planned = make_plan(Job(prepared, settings, calibration, synthetic, not samples, rules.extra_bits, seed, progress))
     archive = make_archive(prepared, planned.plan)
     contents = {archive_target: archive_bytes(archive), target: emit(archive)}
+    real = evaluation or calibration
+    timed_feed = real.read(real.indices[:1]).feed if real else next(iter(synthetic), None)
     with staged(contents) as drafts:
-        measured = measure(original, drafts[target], inputs, evaluation, progress)
+        measured = measure(original, drafts[target], evaluation, timed_feed, progress)
     sizes = {path: len(content) for path, content in contents.items()}
-    return summarize(Outcome(file, target, archive_target, sizes, prepared, layers, planned, measured))
+    return summarize(Outcome(file.size, target, archive_target, sizes, prepared, layers, planned, measured))
 
 
 def _defaults(rules: Config, options: Mapping[str, Any]) -> Settings:
@@ -96,13 +108,13 @@ def _archive_path(target: Path) -> Path:
 
 
 def _chosen_layers(
-    model: Model, layers: list[Layer], rules: Config, defaults: Settings, path: Path
+    model: Model, layers: list[Layer], rules: Config, defaults: Settings, name: str
 ) -> dict[Layer, Settings]:
     if not layers:
         quantized = any("Quantize" in node.op or "Integer" in node.op for node in model.graph.nodes)
         cause = "is quantized already. Start from the float model" if quantized else "has no layer with float weights"
-        raise UserError(f"There is nothing to compress: {path} {cause}.")
-    check_finite(layers, str(path))
+        raise UserError(f"There is nothing to compress: {name} {cause}.")
+    check_finite(layers, name)
     chosen = {layer: each for layer, each in settle_layers(rules, defaults, layers).items() if not each.skip}
     if not chosen:
         raise UserError("There is nothing to compress: the config skips every layer. Remove a `skip`.")

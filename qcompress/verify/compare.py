@@ -1,13 +1,15 @@
 """Runs two models over the same data and measures how far they part."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnxruntime as ort
 from msgspec import Struct
 
-from qcompress.data.dataset import Dataset
+from qcompress.data.dataset import Batch, Dataset
+from qcompress.data.padding import real_rows, token_mask
 from qcompress.errors import UserError
 from qcompress.plan import Array
 from qcompress.progress import Progress, track
@@ -50,7 +52,7 @@ class _Tally:
     noise: dict[str, float] = field(default_factory=dict)
     faults: dict[str, None] = field(default_factory=dict)
 
-    def add(self, name: str, expected: Array, actual: object) -> None:
+    def add(self, name: str, expected: Array, actual: object, mask: Array | None) -> None:
         if not isinstance(actual, np.ndarray) or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
             self.faults[f"output {name!r} changed its shape or type"] = None
         elif expected.dtype.kind in "fiub":
@@ -58,6 +60,8 @@ class _Tally:
             if not np.isfinite(actual[finite]).all():
                 self.faults[f"output {name!r} holds NaN or infinity where the reference does not"] = None
                 finite &= np.isfinite(actual)
+            if (real := real_rows(mask, expected.shape)) is not None:
+                finite &= real[..., None]
             wanted = expected[finite].astype(np.float64)
             self.signal[name] = self.signal.get(name, 0) + float(np.square(wanted).sum())
             self.noise[name] = self.noise.get(name, 0) + float(np.square(wanted - actual[finite]).sum())
@@ -75,21 +79,28 @@ def _decibels(signal: float, noise: float) -> float:
 def compare(reference: NamedSession, candidate: NamedSession, data: Dataset, progress: Progress) -> Comparison:
     tally, choices = _Tally(), []
     for samples in track(progress, "Comparing", data.batches()):
-        feed, fed = data.feed(samples), data.required_batch or len(samples)
-        expected, actual = (_first(model.run(feed), len(samples), fed) for model in (reference, candidate))
+        batch = data.read(samples)
+        fed, mask = data.batch_size if data.fixed_batch else batch.count, token_mask(batch.feed)
+        expected, actual = (_first(model.run(batch.feed), batch.count, fed) for model in (reference, candidate))
         for name, value in expected.items():
             if isinstance(value, np.ndarray):
-                tally.add(name, value, actual[name])
+                tally.add(name, value, actual[name], None if mask is None else mask[: batch.count])
         first = next(iter(expected))
-        choices.append([_classes(outputs[first], len(samples)) for outputs in (expected, actual)])
+        classes = [_classes(outputs[first], batch.count) for outputs in (expected, actual)]
+        choices.append([*classes, None if classes[0] is None else _class_labels(data, batch, expected[first])])
+    wanted, given, labels = map(_joined, zip(*choices, strict=True))
     agreement = before = after = drop = None
-    if all(classes is not None for pair in choices for classes in pair):
-        wanted, given = (np.concatenate([c for c in column if c is not None]) for column in zip(*choices, strict=True))
+    if wanted is not None and given is not None:
         agreement = _percent(wanted == given)
-        if (labels := _class_labels(data, expected[first])) is not None:
+        if labels is not None:
             before, after = _percent(wanted == labels), _percent(given == labels)
             drop = 100 * int((wanted == labels).sum() - (given == labels).sum()) / len(labels)
     return Comparison(len(data), tally.sqnr(), agreement, before, after, drop, tuple(tally.faults))
+
+
+def _joined(parts: Sequence[Array | None]) -> Array | None:
+    present = [part for part in parts if part is not None]
+    return np.concatenate(present) if len(present) == len(parts) else None
 
 
 def _percent(hits: Array) -> float:
@@ -113,14 +124,18 @@ def _classes(output: object, count: int) -> Array | None:
     )
 
 
-def _class_labels(data: Dataset, output: object) -> Array | None:
-    if data.labels is None or data.labels.dtype.kind not in "iuf" or data.labels.size != len(data.labels):
-        return None
-    labels = data.labels.ravel()[data.indices]
+def _class_labels(data: Dataset, batch: Batch, output: object) -> Array | None:
+    labels = batch.labels
     classes = output[0].size if isinstance(output, np.ndarray) and output.dtype.kind == "f" else math.inf
-    if not ((labels >= 0) & (labels < classes) & (labels == np.round(labels))).all():
+    # Folders for only some of the classes say nothing of which those are.
+    if labels is None or labels.dtype.kind not in "iuf" or data.source.classes not in (None, classes):
+        return None
+    if labels.size != batch.count:
+        is_one_hot = labels.shape == (batch.count, classes) and ((labels != 0).sum(1) == 1).all()
+        return labels.argmax(1) if is_one_hot else None
+    if (wrong := labels[(labels < 0) | (labels >= classes) | (labels != np.round(labels))]).size:
         raise UserError(
-            f"{data.name}: 'labels' runs from {labels.min()} to {labels.max()}, but the model has {classes} classes. "
-            "Give class indices that start at 0."
+            f"{data.name} has the label {wrong[0]}, but the model has {classes} classes. "
+            "Give class indices that start at 0, or no labels."
         )
-    return labels
+    return labels.ravel()

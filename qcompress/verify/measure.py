@@ -5,9 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from qcompress.data.dataset import Dataset
-from qcompress.data.signature import Input, made_up_feed
-from qcompress.errors import UserError
+from qcompress.data.dataset import Dataset, Feed
 from qcompress.progress import Progress
 from qcompress.verify.compare import Comparison, NamedSession, compare
 from qcompress.verify.kernels import Kernels, open_and_inspect
@@ -23,16 +21,10 @@ class Measured:
 
 
 def measure(
-    original: NamedSession, path: Path, inputs: list[Input], data: Dataset | None, progress: Progress
+    original: NamedSession, path: Path, data: Dataset | None, timed_feed: Feed | None, progress: Progress
 ) -> Measured:
     onnx.checker.check_model(path)
     session, kernels = open_and_inspect(path)
     comparison = compare(original, NamedSession("The compressed model", session), data, progress) if data else None
-    feed = data.feed(data.indices[:1]) if data else made_up_feed(inputs)
-    try:
-        if feed is not None:
-            original.run(feed)
-    except UserError:  # A made-up sample may be one that the model refuses.
-        feed = None
-    before, after = (None, None) if feed is None else best_latencies([original.session, session], feed)
+    before, after = (None, None) if timed_feed is None else best_latencies([original.session, session], timed_feed)
     return Measured(kernels, before, after, comparison)

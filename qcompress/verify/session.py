@@ -13,10 +13,14 @@ from qcompress.plan import Array
 _FATAL_ONLY = 4
 
 
-def open_session(model: Path | bytes, threads: int = 0, save_optimized: Path | None = None) -> ort.InferenceSession:
-    """A CPU session with default graph optimisation. Zero threads means onnxruntime's choice."""
+def open_session(
+    model: Path | bytes, optimize: bool = True, save_optimized: Path | None = None
+) -> ort.InferenceSession:
+    """A CPU session. Whatever is measured runs with default graph optimisation."""
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    options.log_severity_level = _FATAL_ONLY
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Sessions here take turns with each other and with torch, and a spinning pool would hold the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if save_optimized:
@@ -24,12 +28,12 @@ def open_session(model: Path | bytes, threads: int = 0, save_optimized: Path | N
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def open_user_model(path: Path) -> ort.InferenceSession:
+def open_user_model(model: Path | bytes, name: str) -> ort.InferenceSession:
     try:
-        return open_session(path)
+        return open_session(model)
     except Exception as error:  # onnxruntime's exceptions share no base class.
         raise UserError(
-            f"onnxruntime cannot load {path}: {runtime_message(error)}. "
+            f"onnxruntime cannot load {name}: {runtime_message(error)}. "
             "qcompress needs a model that stock onnxruntime runs; mend it or export it again."
         ) from None
 

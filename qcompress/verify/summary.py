@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer, other_float_constants
-from qcompress.model.load import ModelFile
 from qcompress.plan import Plan, Planned
 from qcompress.verify.compare import Comparison
 from qcompress.verify.measure import Measured
@@ -40,7 +39,7 @@ class Summary(Struct, frozen=True):
     archive_bytes: int
     average_bits: float
     original_ms: float | None
-    """One sample. None where there is no data and the input's size is free."""
+    """One sample. None where there is no data and the model refuses made-up inputs."""
     output_ms: float | None
     int8_layers: int
     """Counted in onnxruntime's optimised graph."""
@@ -55,7 +54,7 @@ class Summary(Struct, frozen=True):
 class Outcome:
     """What a run has made, from which its summary follows."""
 
-    original: ModelFile
+    original_bytes: int
     output: Path
     archive: Path
     sizes: dict[Path, int]
@@ -71,7 +70,7 @@ def summarize(outcome: Outcome) -> Summary:
     return Summary(
         output=str(outcome.output),
         archive=str(outcome.archive),
-        original_bytes=outcome.original.size,
+        original_bytes=outcome.original_bytes,
         output_bytes=outcome.sizes[outcome.output],
         archive_bytes=outcome.sizes[outcome.archive],
         average_bits=sum(w.bits * w.view.size for w in weights) / sum(w.view.size for w in weights),

@@ -1,0 +1,126 @@
+"""A folder of images, decoded to the size and layout that the model takes."""
+
+import warnings
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from qcompress.data.options import DataOptions, Size
+from qcompress.data.signature import Input
+from qcompress.data.source import Chunk
+from qcompress.data.table import read_table
+from qcompress.errors import UserError, listed
+from qcompress.plan import Array
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+IMAGENET_CROP = 0.875
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_FILE_COLUMNS = ("file", "filename", "file_name", "image", "path")
+
+
+class ImageSource:
+    def __init__(self, folder: Path, files: list[Path], inputs: list[Input], options: DataOptions) -> None:
+        self._folder, self._files, self._resize = folder, files, options.resize
+        self._spec, self._channels_first, self._mode, fixed = _image_input(inputs, folder)
+        if fixed and options.crop not in (None, fixed):
+            raise UserError(f"--crop differs from the model's size, {fixed[0]}x{fixed[1]}. Leave it out.")
+        self._size = fixed or options.crop
+        if options.resize is None and self._size and options.preprocess == "imagenet":
+            self._resize = round(max(self._size) / IMAGENET_CROP)
+        elif options.resize is None and options.crop is None:
+            self._resize = fixed
+        self._labels, self.classes = _labels(folder, files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def kind(self, sample: int) -> Hashable:
+        return None if self._size or isinstance(self._resize, tuple) else sample
+
+    def read(self, samples: Array) -> Chunk:
+        pixels = np.stack([np.atleast_3d(np.asarray(self._fitted(self._files[sample]))) for sample in samples])
+        arrays = {self._spec.name: pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels}
+        where = self._files[samples[0]] if len(samples) == 1 else self._folder
+        return Chunk(arrays, None if self._labels is None else self._labels[samples], str(where))
+
+    def _fitted(self, path: Path) -> Image.Image:
+        image = _decode(path, self._mode)
+        if isinstance(self._resize, tuple):
+            image = image.resize(self._resize[::-1])
+        elif self._resize:
+            width, height = (round(side * self._resize / min(image.size)) for side in image.size)
+            image = image.resize((width, height))
+        if self._size is None:
+            return image
+        top, left = (image.height - self._size[0]) // 2, (image.width - self._size[1]) // 2
+        if min(top, left) < 0:
+            raise UserError(f"{path} comes to {image.height}x{image.width}, smaller than its crop. Raise --resize.")
+        return image.crop((left, top, left + self._size[1], top + self._size[0]))
+
+
+def _decode(path: Path, mode: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert(mode)
+    except Image.DecompressionBombError:
+        raise UserError(f"{path} has over 178 million pixels. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UserError(f"Cannot decode the image {path}: {error}. Remove or replace it.") from None
+
+
+def _image_input(inputs: list[Input], folder: Path) -> tuple[Input, bool, str, Size | None]:
+    """The input, whether channels come first, Pillow's mode, and the height and width if they are fixed."""
+    required = [spec for spec in inputs if not spec.optional]
+    if len(required) != 1 or required[0].shape is None or len(required[0].shape) != 4:
+        raise UserError(
+            f"{folder} holds images, but the model takes {listed(f'{s.name}: {s.describe()}' for s in required)}, "
+            "not one batch of images. Save its inputs as arrays in an .npz file."
+        )
+    _, *sizes = required[0].shape
+    channels_first = sizes[0] in _MODES or sizes[2] not in _MODES
+    channels, height, width = sizes if channels_first else (sizes[2], *sizes[:2])
+    mode = _MODES.get(channels, "RGB") if isinstance(channels, int) else "RGB"
+    return (
+        required[0],
+        channels_first,
+        mode,
+        (height, width) if isinstance(height, int) and isinstance(width, int) else None,
+    )
+
+
+def _labels(folder: Path, files: list[Path]) -> tuple[Array | None, int | None]:
+    """From labels.csv, or from class folders: their own numbers, or else their sorted order, as in torchvision."""
+    if listing := next((path for path in sorted(folder.iterdir()) if path.name.lower() == "labels.csv"), None):
+        return _listed_labels(listing, files), None
+    if any(file.parent == folder for file in files):
+        return None, None
+    names = [file.relative_to(folder).parts[0] for file in files]
+    classes, labels = np.unique(names, return_inverse=True)
+    # Sorted as text, 10 comes before 2, and nothing tells which order the model learnt.
+    if all(map(str.isdecimal, classes)) and (numbers := classes.astype(int)).min() == 0:
+        return numbers[labels], None
+    return labels, len(classes)
+
+
+def _listed_labels(listing: Path, files: list[Path]) -> Array:
+    table = read_table(listing, _FILE_COLUMNS, "Start it with the line `file,label`.")
+    if (labels := table.labels()) is None:
+        raise UserError(f"{listing} needs a column 'label' with a class index in every row. Mend it, or remove it.")
+    names = next(table.columns[key] for key in _FILE_COLUMNS if key in table.columns)
+    known: dict[str, int] = {}
+    for name, label in zip(names, labels.tolist(), strict=True):
+        if known.setdefault(Path(name.replace("\\", "/")).as_posix().casefold(), label) != label:
+            raise UserError(f"{listing} gives {name!r} two different labels. Remove one.")
+
+    def label_of(file: Path) -> int:
+        for name in (file.relative_to(listing.parent).as_posix(), file.name, file.stem):
+            if name.casefold() in known:
+                return known[name.casefold()]
+        raise UserError(f"{listing} has no row for {file}. Add one, or remove the image.")
+
+    return np.array([label_of(file) for file in files])

@@ -1,0 +1,25 @@
+"""Which positions of a batch are padding, so that statistics and metrics can leave them out."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from qcompress.plan import Array
+
+
+def token_mask(feed: Mapping[str, Array]) -> Array | None:
+    """True for real tokens: from a `[batch, tokens]` input with `mask` in its name, where that has padding."""
+    for name, array in feed.items():
+        if "mask" in name.lower() and array.ndim == 2 and array.size and np.isin(array, (0, 1)).all():
+            # torch's key_padding_mask marks the padding, where an attention mask marks the tokens.
+            real: Array = array == ("padding" not in name.lower())
+            return real if real.any(1).all() and not real.all() else None
+    return None
+
+
+def real_rows(mask: Array | None, shape: Sequence[int]) -> Array | None:
+    """The mask over all axes but the last, if a tensor of this shape holds one row a token."""
+    leading = tuple(shape[:-1])
+    if mask is None or leading not in (mask.shape, (mask.size,), mask.shape[::-1]):
+        return None
+    return mask.reshape(leading) if leading in (mask.shape, (mask.size,)) else mask.T

@@ -1,0 +1,99 @@
+"""Text, one sample a line or a row, through the user's tokenizer."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qcompress.data.options import DataOptions
+from qcompress.data.signature import Input
+from qcompress.data.source import Chunk
+from qcompress.data.table import MAX_TEXT_BYTES, column_key, read_table
+from qcompress.errors import UserError, listed
+from qcompress.files import read_text
+from qcompress.plan import Array
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
+DEFAULT_LENGTH = 128
+_TEXT_COLUMNS = ("question", "premise", "sentence1", "text", "sentence", "hypothesis", "sentence2")
+_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+
+
+class TextSource:
+    classes = None
+
+    def __init__(self, path: Path, inputs: list[Input], options: DataOptions) -> None:
+        if options.tokenizer is None:
+            raise UserError(
+                f"{path} is text. Give --tokenizer: the model's tokenizer.json, its folder or its hub name."
+            )
+        self._path, self._roles = path, _roles([spec for spec in inputs if not spec.optional])
+        self._texts, self._labels = _read_texts(path, options)
+        shapes = [spec.shape for spec in inputs if spec.name in self._roles and spec.shape]
+        fixed = next((shape[-1] for shape in shapes if isinstance(shape[-1], int)), None)
+        self._tokenizer = _load_tokenizer(str(options.tokenizer), fixed, options.max_length)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def kind(self, sample: int) -> Hashable:
+        # Without a mask, padding would change the results.
+        return None if "attention_mask" in self._roles.values() else sample
+
+    def read(self, samples: Array) -> Chunk:
+        encodings = self._tokenizer.encode_batch([self._texts[sample] for sample in samples])
+        fields = {role: np.array([getattr(e, field) for e in encodings], np.int64) for role, field in _FIELDS.items()}
+        fields["position_ids"] = np.indices(fields["input_ids"].shape)[1]
+        arrays = {name: fields[role] for name, role in self._roles.items()}
+        return Chunk(arrays, None if self._labels is None else self._labels[samples], str(self._path))
+
+
+def _roles(inputs: list[Input]) -> dict[str, str]:
+    """By input: which of the tokenizer's outputs it takes."""
+    hints = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "pos": "position_ids"}
+    roles = {spec.name: next((r for h, r in hints.items() if h in spec.name.lower()), "input_ids") for spec in inputs}
+    ids = [spec for spec in inputs if roles[spec.name] == "input_ids"]
+    if len(ids) != 1 or ids[0].dtype.kind not in "iu":
+        raise UserError(
+            f"A tokenizer gives token ids, a mask, token types and positions, but the model takes {listed(roles)}. "
+            "Save its inputs as arrays in an .npz file."
+        )
+    return roles
+
+
+def _read_texts(path: Path, options: DataOptions) -> tuple[list[str] | list[tuple[str, str]], Array | None]:
+    if path.suffix.lower() == ".txt":
+        return [line.strip() for line in read_text(path, MAX_TEXT_BYTES).splitlines() if line.strip()], None
+    wanted = [column_key(name) for name in options.text_column] or _TEXT_COLUMNS
+    table = read_table(path, wanted, "Add one, or give --text-column.")
+    found = [key for key in wanted if key in table.columns]
+    if len(found) > 2 or (options.text_column and len(found) < len(wanted)):
+        raise UserError(f"{path} has the columns {listed(table.columns)}. Give --text-column once, or twice for pairs.")
+    first, *second = (table.columns[key] for key in found)
+    return list(zip(first, second[0], strict=True)) if second else first, table.labels()
+
+
+def _load_tokenizer(name: str, fixed_length: int | None, max_length: int | None) -> "Tokenizer":
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UserError("--tokenizer needs the tokenizers library. Run `pip install tokenizers`.") from None
+    path = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
+    try:
+        is_local = path.exists() or path.suffix == ".json"
+        tokenizer = Tokenizer.from_file(str(path)) if is_local else Tokenizer.from_pretrained(name)
+    except Exception as error:  # The library raises plain exceptions.
+        raise UserError(
+            f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}. "
+            "Give a tokenizer.json, its folder, or the name of a model that has one."
+        ) from None
+    pads = (tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>"))
+    pad = tokenizer.padding["pad_id"] if tokenizer.padding else next((id_ for id_ in pads if id_ is not None), 0)
+    own_length = tokenizer.truncation["max_length"] if tokenizer.truncation else DEFAULT_LENGTH
+    tokenizer.enable_truncation(min(filter(None, (fixed_length, max_length)), default=own_length))
+    tokenizer.enable_padding(pad_id=pad, length=fixed_length)
+    return tokenizer

@@ -1,0 +1,43 @@
+"""The least width that a weight can bear, whatever the budget."""
+
+import math
+
+import numpy as np
+
+from qcompress.model.layers import Layer
+from qcompress.plan import Array
+from qcompress.quantizers.curvature import T
+from qcompress.quantizers.zeros import is_pruned
+
+RUINOUS_NOISE = 10 ** (-T("RU", 13.0) / 10)
+"""At 4 bits, no one weight may bring the outputs below this signal-to-noise ratio."""
+
+_FILTER_BANK_BITS = 8
+_MIN_FILTER_LENGTH = 32
+_ROWS_TESTED = 64
+
+
+def least_bits(layer: Layer, bits: int, sensitivity: float) -> int:
+    """A fragile weight keeps its lead over the others at every requested width."""
+    matrices = layer.matrices()
+    rows = matrices.reshape(-1, matrices.shape[2])
+    rows = rows[:: -(-len(rows) // _ROWS_TESTED)]
+    if rows.shape[1] >= _MIN_FILTER_LENGTH and layer.node.op != "Gather" and _is_filter_bank(rows[rows.any(1)]):
+        return _FILTER_BANK_BITS
+    lead = math.ceil(math.log(max(sensitivity / 4**4 / RUINOUS_NOISE, 1), 4))
+    # One bit has no code to spare for zero.
+    return min(max(bits + lead, 2 if is_pruned(matrices) else 1), 8)
+
+
+def _is_filter_bank(rows: Array) -> bool:
+    """Rows that are each one tone, as in a Fourier transform, or one band, as in a mel bank.
+
+    Their inputs span many orders of magnitude, so a little leakage drowns the quiet bands. Probing finds that too,
+    but only in the branches that it happens to run.
+    """
+    if len(rows) < 8:
+        return False
+    spectra = np.sort(np.abs(np.fft.rfft(rows)) ** 2)
+    tonal = np.median(spectra[:, -4:].sum(1) / spectra.sum(1)) > 0.9 and np.median(rows.std(1)) > 0
+    runs = (np.diff(rows != 0, prepend=False, append=False).sum(1) == 2) & ((rows != 0).mean(1) < 0.5)
+    return bool(tonal or (runs.mean() > 0.9 and rows.min() >= 0))

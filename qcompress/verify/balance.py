@@ -1,0 +1,26 @@
+"""How much an error in each value of an output counts."""
+
+import numpy as np
+
+from qcompress.data.padding import real_rows
+from qcompress.plan import Array
+
+_MIN_VALUES_A_CHANNEL = 16
+_ORDINARY_SPREAD = 4
+_MAX_LIFT = 1e3
+
+
+def output_weights(output: Array, mask: Array | None) -> Array:
+    """Weights for which `sum((error * weights)^2)` is the relative noise power.
+
+    Padding counts for nothing, and channels far smaller than the rest, as scores are beside pixel boxes, are lifted.
+    """
+    sizes = np.abs(np.nan_to_num(output.astype(np.float64), posinf=0, neginf=0))
+    weights = (sizes < 1e30).astype(np.float64)  # Masks use the largest float in place of infinity.
+    if (real := real_rows(mask, output.shape)) is not None:
+        weights *= real[..., None]
+    for axis in {1, output.ndim - 1} if output.ndim > 1 else ():
+        if output.size >= _MIN_VALUES_A_CHANNEL * output.shape[axis]:
+            power = np.square(sizes * weights).mean(tuple(set(range(output.ndim)) - {axis}), keepdims=True)
+            weights *= (np.sqrt(power.mean() / (power + 1e-60)) / _ORDINARY_SPREAD).clip(1, _MAX_LIFT)
+    return np.asarray(weights / max(np.sqrt(np.square(sizes * weights).sum()), 1e-12), np.float32)
