@@ -59,6 +59,16 @@ class Grid(Struct, frozen=True, omit_defaults=True):
     """int8, indexed by code."""
     scales: Array
     """Positive float32, one a row."""
+    squeeze: Array | None = None
+    """float32, one a row: its levels are multiplied by this and rounded, to leave room in int8 for its outliers."""
+
+
+class Outliers(Struct, frozen=True):
+    """Values that replace `levels[code]`."""
+
+    places: Array
+    """int32, into the flattened tensor."""
+    levels: Array
 
 
 class Weight(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +80,7 @@ class Weight(Struct, frozen=True, omit_defaults=True):
     """uint8, in the tensor's shape."""
     grids: dict[int, Grid]
     """By width. Every grid reads the same codes, which are stored at the top width."""
+    outliers: Outliers | None = None
 
     @property
     def bits(self) -> int:
@@ -80,7 +91,12 @@ class Weight(Struct, frozen=True, omit_defaults=True):
         return self.grids[self.bits]
 
     def dequantize(self) -> Array:
-        values: Array = self.grid.levels[self.codes] * self.view.spread(self.grid.scales)
+        levels = self.grid.levels.astype(np.float32)[self.codes]
+        if self.grid.squeeze is not None:
+            levels = np.round(levels * self.view.spread(self.grid.squeeze))
+        if self.outliers:
+            levels.flat[self.outliers.places] = self.outliers.levels
+        values: Array = levels * self.view.spread(self.grid.scales)
         return values
 
 

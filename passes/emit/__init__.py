@@ -7,6 +7,7 @@ from qcompress.model.graph import export_model, import_model
 from qcompress.passes.builder import Builder, tidy
 from qcompress.passes.emit.correct_biases import correct_biases
 from qcompress.passes.emit.decode_weights import decode_weights
+from qcompress.passes.emit.pack_embeddings import pack_embeddings
 from qcompress.passes.emit.quantize_activations import quantize_activations
 from qcompress.passes.emit.scale_rows import scale_rows
 from qcompress.passes.emit.wiring import Wiring
@@ -16,7 +17,7 @@ def emit(archive: Archive) -> bytes:
     """The `packed` ONNX file. `quantize` and `export` both come through here, so they write the same bytes."""
     model = import_model(onnx.ModelProto.FromString(archive.skeleton))
     wiring = Wiring.of(Builder(model.graph), archive.plan)
-    for rewrite in (correct_biases, decode_weights, scale_rows, quantize_activations):
+    for rewrite in (correct_biases, pack_embeddings, decode_weights, scale_rows, quantize_activations):
         try:
             rewrite(wiring)
         except Exception as error:

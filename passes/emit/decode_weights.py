@@ -2,13 +2,14 @@ from collections import defaultdict
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from qcompress.model.graph import constants, optional_input, to_variable, values_of
 from qcompress.passes.builder import Builder
-from qcompress.passes.emit.packing import unpacked
+from qcompress.passes.emit.packing import int64s, unpacked
 from qcompress.passes.emit.wiring import Wiring, scale_of
-from qcompress.plan import SAFE_LEVEL, Array, Range, Weight
+from qcompress.plan import SAFE_LEVEL, Array, Outliers, Range, Weight
 
 DECODER_BYTES = 192
 """About what the unpacking nodes add to the file. A weight that would save less is stored as plain bytes."""
@@ -24,21 +25,25 @@ def decode_weights(wiring: Wiring) -> None:
     The first folds to a float tensor. The second fuses into the layer, whose bias becomes int32 if it is static.
     """
     builder, plan = wiring.builder, wiring.plan
-    tensors = {tensor.name: tensor for tensor in constants(builder.graph)}
     integer_uses = defaultdict(list)
     for node, use in wiring.uses("static", "dynamic"):
         integer_uses[use.weight].append((node, use))
-    for name, weight in plan.weights.items():
+    for tensor in constants(builder.graph):
+        if (weight := plan.weights.get(tensor.name)) is None:
+            continue
         # uint8 weights cannot saturate, but int8 ones are faster, so only the widest levels pay for them.
-        zero = 128 if name in integer_uses and np.abs(weight.grid.levels.astype(int)).max() > SAFE_LEVEL else 0
+        zero = 128 if tensor.name in integer_uses and np.abs(weight.grid.levels.astype(int)).max() > SAFE_LEVEL else 0
         levels, scales = _levels(builder, weight, zero), builder.constant(weight.grid.scales)
-        for node, use in integer_uses[name]:
+        if weight.outliers:
+            levels = _with_outliers(builder, levels, weight, weight.outliers)
+        for node, use in integer_uses.get(tensor.name, ()):
+            integers = as_type(builder, levels, np.int8) if weight.outliers else levels
             zeros = np.full(weight.view.rows, zero, np.uint8 if zero else np.int8)
-            node.inputs[1] = builder.add("DequantizeLinear", levels, scales, zeros, axis=weight.view.row_axes[0])
+            node.inputs[1] = builder.add("DequantizeLinear", integers, scales, zeros, axis=weight.view.row_axes[0])
             if use.kernel == "static" and (bias := optional_input(node, 2)):
                 node.inputs[2] = _integer_bias(builder, values_of(bias), scales, plan.ranges[node.inputs[0].name])
-        if tensors[name].outputs:
-            _decode_to_float(builder, tensors[name], weight, levels, zero)
+        if tensor.outputs:
+            _decode_to_float(builder, tensor, weight, levels, zero)
 
 
 def _levels(builder: Builder, weight: Weight, zero: int) -> gs.Tensor:
@@ -48,19 +53,32 @@ def _levels(builder: Builder, weight: Weight, zero: int) -> gs.Tensor:
     return unpacked(builder, weight.codes, weight.bits, table)
 
 
-def _decode_to_float(builder: Builder, tensor: gs.Constant, weight: Weight, levels: gs.Tensor, zero: int) -> None:
-    dtype = np.dtype(tensor.dtype)
-    to_variable(tensor)
+def _with_outliers(builder: Builder, levels: gs.Tensor, weight: Weight, outliers: Outliers) -> gs.Tensor:
     values = builder.add("Cast", levels, to=TensorProto.FLOAT)
+    if weight.grid.squeeze is not None:
+        values = builder.add("Round", builder.add("Mul", values, weight.view.spread(weight.grid.squeeze)))
+    return patched(builder, values, outliers, weight.view.shape)
+
+
+def patched(builder: Builder, tensor: gs.Tensor, patches: Outliers, shape: tuple[int, ...]) -> gs.Tensor:
+    """A float tensor with some values replaced."""
+    values = builder.add("Cast", patches.levels, to=TensorProto.FLOAT)
+    flat = builder.add("ScatterElements", builder.add("Reshape", tensor, int64s(-1)), patches.places, values)
+    return builder.add("Reshape", flat, int64s(*shape))
+
+
+def as_type(builder: Builder, floats: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
+    if np.dtype(dtype) == np.float32:
+        return floats
+    return builder.add("Cast", floats, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _decode_to_float(builder: Builder, tensor: gs.Constant, weight: Weight, levels: gs.Tensor, zero: int) -> None:
+    values = levels if weight.outliers else builder.add("Cast", levels, to=TensorProto.FLOAT)
     if zero:
         values = builder.add("Sub", values, np.array(zero, np.float32))
-    scales = weight.view.spread(weight.grid.scales)
-    if dtype == np.float32:
-        builder.add("Mul", values, scales, output=tensor)
-    else:
-        builder.add(
-            "Cast", builder.add("Mul", values, scales), to=helper.np_dtype_to_tensor_dtype(dtype), output=tensor
-        )
+    values = as_type(builder, builder.add("Mul", values, weight.view.spread(weight.grid.scales)), tensor.dtype)
+    values.inputs[0].outputs[0] = to_variable(tensor)
 
 
 def _integer_bias(builder: Builder, bias: Array, scales: gs.Constant, input_range: Range) -> gs.Tensor:

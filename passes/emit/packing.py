@@ -13,31 +13,41 @@ from qcompress.passes.builder import Builder
 from qcompress.plan import Array
 
 
-def unpacked(builder: Builder, codes: Array, bits: int, table: Array) -> gs.Tensor:
-    """A tensor equal to `table[codes]`, stored at `bits` a code."""
-    per_word = -(-8 // bits)
-    digits = np.pad(codes.ravel(), (0, -codes.size % per_word)).reshape(-1, per_word)
-    words = sum(digits[:, place].astype(np.uint16) << (bits * place) for place in range(per_word))
-    assert isinstance(words, np.ndarray)
-    index = builder.add("Cast", words.astype(np.uint8), to=TensorProto.INT32)
+def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.Tensor | None = None) -> gs.Tensor:
+    """A tensor equal to `table[codes]`, stored at `bits` a code.
+
+    With `picks`, a vector of row numbers, it is `table[codes[picks]]`: each row fills whole bytes and unpacks alone.
+    """
+    rows = codes.reshape(1, -1) if picks is None else codes
+    per_word, length = -(-8 // bits), rows.shape[1]
+    digits = np.pad(rows, ((0, 0), (0, -length % per_word))).reshape(len(rows), -1, per_word)
+    words = np.zeros(digits.shape[:2], np.uint16)
+    for place in range(per_word):
+        words |= digits[..., place].astype(np.uint16) << (bits * place)
+    low = builder.constant(words.astype(np.uint8))
+    index = builder.add("Cast", low if picks is None else builder.add("Gather", low, picks), to=TensorProto.INT32)
     if high_bits := bits * per_word - 8:
-        high = unpacked(builder, words >> 8, high_bits, np.arange(1 << high_bits, dtype=np.int32) << 8)
+        high = unpacked(builder, words >> 8, high_bits, np.arange(1 << high_bits, dtype=np.int32) << 8, picks)
         index = builder.add("Add", index, high)
-    full_table = np.pad(table, (0, (1 << bits) - len(table)))
-    word_digits = builder.once(("digits", bits), lambda: _word_digits(builder, bits, per_word))
-    rows = builder.once(
-        ("rows", bits, table.dtype.str, table.tobytes()), lambda: builder.add("Gather", full_table, word_digits)
-    )
-    values = builder.add("Gather", rows, index)
-    if digits.size > codes.size:
-        flat = builder.add("Reshape", values, np.array([-1], np.int64))
-        values = builder.add("Slice", flat, np.array([0], np.int64), np.array([codes.size], np.int64))
-    return builder.add("Reshape", values, np.array(codes.shape, np.int64))
+    values = builder.add("Gather", _word_table(builder, bits, per_word, table), index)
+    if length % per_word:
+        padded = builder.add("Reshape", values, int64s(-1, digits[0].size))
+        values = builder.add("Slice", padded, int64s(0), int64s(length), int64s(1))
+    return builder.add("Reshape", values, int64s(*codes.shape) if picks is None else int64s(-1, length))
 
 
-def _word_digits(builder: Builder, bits: int, per_word: int) -> gs.Tensor:
-    """`[words, per_word]`: the codes of every possible word. It is computed, as storing it could take 128 kB."""
-    words = builder.add("Range", *(np.array(value, np.int32) for value in (0, 1 << (bits * per_word), 1)))
-    column = builder.add("Reshape", words, np.array([-1, 1], np.int64))
-    shifted = builder.add("Div", column, (1 << bits * np.arange(per_word)).astype(np.int32))
-    return builder.add("Mod", shifted, np.array(1 << bits, np.int32))
+def int64s(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def _word_table(builder: Builder, bits: int, per_word: int, table: Array) -> gs.Tensor:
+    """`[words, per_word]`: the values of every possible word. It is computed, as storing it could take 128 kB."""
+
+    def word_digits() -> gs.Tensor:
+        words = builder.add("Range", *(np.array(value, np.int32) for value in (0, 1 << (bits * per_word), 1)))
+        column = builder.add("Reshape", words, int64s(-1, 1))
+        shifted = builder.add("Div", column, (1 << bits * np.arange(per_word)).astype(np.int32))
+        return builder.add("Mod", shifted, np.array(1 << bits, np.int32))
+
+    full_table, digits = np.pad(table, (0, (1 << bits) - len(table))), builder.once(("digits", bits), word_digits)
+    return builder.once((bits, table.dtype.str, table.tobytes()), lambda: builder.add("Gather", full_table, digits))

@@ -2,6 +2,7 @@
 
 from qcompress.model.graph import Model
 from qcompress.passes.builder import tidy
+from qcompress.passes.prepare.centre_embeddings import centre_embeddings
 from qcompress.passes.prepare.fold_affine import fold_affine
 from qcompress.passes.prepare.fold_constants import fold_constants
 from qcompress.passes.prepare.fold_gemm_factors import fold_gemm_factors
@@ -9,7 +10,7 @@ from qcompress.passes.prepare.lift_constants import lift_constants
 
 
 def prepare(model: Model) -> None:
-    for rewrite in (lift_constants, fold_constants, fold_gemm_factors, fold_affine):
+    for rewrite in (lift_constants, fold_constants, fold_gemm_factors, fold_affine, centre_embeddings):
         try:
             rewrite(model)
             tidy(model.graph)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from qcompress.calibrate.probe import Probe
-from qcompress.model.bundles import Bundle, find_bundles
+from qcompress.model.bundles import Bundle, find_bundles, find_matrix_inputs
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
-from qcompress.passes.builder import Builder
+from qcompress.passes.builder import Builder, tidy
 from qcompress.passes.prepare.rescale_channels import rescale_channels
 from qcompress.quantizers.curvature import T
 from qcompress.settings import Settings
@@ -27,13 +27,17 @@ def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, has
     """Rescales the model's weights, and the probe's statistics with them."""
     free = [layer for layer, s in settings.items() if s.rounding == "feedback" and layer.key in probe.float32]
     builder = Builder(model.graph)
-    for bundle in find_bundles(model.graph, free):
-        shape = (bundle.makers[0].view.rows,)
+    for bundle in find_bundles(model.graph, free) + find_matrix_inputs(free):
+        shape = (bundle.readers[0].input_channels,)
         if not all(name in probe.tensors and probe.tensors[name].gain.shape == shape for name in bundle.tensors):
             continue
         if (factors := _best_factors(bundle, settings, probe, has_data)) is not None:
             rescale_channels(builder, bundle, factors.numpy())
-            probe.tensors.update({name: probe.tensors[name].rescaled(factors) for name in bundle.tensors})
+            for name in bundle.tensors:
+                rescaled = name if bundle.makers else bundle.readers[0].node.inputs[0].name
+                probe.tensors[rescaled] = probe.tensors[name].rescaled(factors)
+                probe.float32.add(rescaled)
+    tidy(model.graph)
 
 
 def _best_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Probe, has_data: bool) -> Tensor | None:
@@ -49,10 +53,10 @@ def _best_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Pro
     reach = (reach / reach.amax(2, keepdim=True)).amax(1)
     trials = (balances[:, None] * (_CAPS[:, None] / reach[:, None]).clamp(max=1)).flatten(0, 1)
     noise = ((trials**2 @ variances.T) * (trials**-2 @ costs.T)).sum(1)
-    if has_data:
+    if has_data and bundle.makers:
         noise += (((trials[:, None] * peaks).amax(2) / 255) ** 2 / 12 * (trials**-2 @ gains.T)).sum(1)
     best: Tensor = trials[noise.argmin()].float()
-    return best / best.median() if noise.min() * _LEAST_GAIN < noise[0] else None
+    return best / best.median() if noise.min() * (_LEAST_GAIN if bundle.makers else T("LM", 1.3)) < noise[0] else None
 
 
 def _weight_costs(layer: Layer, bits: int, probe: Probe) -> Tensor:

@@ -10,13 +10,14 @@ from qcompress.calibrate.equalize import equalize
 from qcompress.calibrate.placement import Placement, place
 from qcompress.calibrate.probe import probe_model
 from qcompress.calibrate.walk import Walk
-from qcompress.calibrate.weights import weight_without_data
+from qcompress.calibrate.weights import outliers_of, weight_without_data
 from qcompress.data.dataset import Dataset, Feed
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
 from qcompress.plan import Plan, Planned, Use
 from qcompress.progress import Progress, track
 from qcompress.quantizers.curvature import T
+from qcompress.quantizers.outliers import BITS_AN_OUTLIER
 from qcompress.search.floors import least_bits
 from qcompress.search.sensitivity import sensitivities_of, shake_weights
 from qcompress.search.widths import Candidate, raise_widths
@@ -48,7 +49,7 @@ def make_plan(job: Job) -> Planned:
     layers, data, feeds = list(job.settings), job.data, _probe_feeds(job)
     probe = probe_model(job.model, layers, track(job.progress, "Probing", feeds), job.seed)
     shaken = shake_weights(job.model, layers, [feed for feed, _ in feeds[:PROBE_BATCHES]], job.seed)
-    equalize(job.model, _with_widths(job, sensitivities_of(layers, probe, shaken)), probe, data is not None)
+    equalize(job.model, job.settings, probe, data is not None)
     sensitivities = sensitivities_of(layers, probe, shaken)
     settings = _with_widths(job, sensitivities)
     weight_noise = sum({x.weight_name: sensitivities[x.weight_name] / 4**s.bits for x, s in settings.items()}.values())
@@ -91,6 +92,8 @@ def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Se
         for name, (layer, bits) in free.items()
     }
     budget = sum((bits + job.extra_bits - candidates[name].bits) * x.view.size for name, (x, bits) in free.items())
+    masks = (outliers_of(layer, job.settings[layer]) for layer, _ in free.values())
+    budget -= BITS_AN_OUTLIER * sum(int(mask.sum()) for mask in masks if mask is not None)
     widths = raise_widths(candidates, max(budget, 0))
     return {
         layer: msgspec.structs.replace(settings, bits=widths.get(layer.weight_name, settings.bits))

@@ -5,10 +5,11 @@ import torch
 from torch import Tensor
 
 from qcompress.model.layers import Layer
-from qcompress.plan import SAFE_LEVEL, Grid, Weight
+from qcompress.plan import SAFE_LEVEL, Grid, Outliers, Weight
 from qcompress.quantizers.assumed import assumed_curvature
 from qcompress.quantizers.curvature import Curvature
 from qcompress.quantizers.fit import Problem, fit_layer
+from qcompress.quantizers.outliers import MAX_BITS, find_outliers, fit_outliers
 from qcompress.quantizers.zeros import is_pruned
 from qcompress.settings import Settings
 
@@ -21,16 +22,31 @@ def make_problem(
     """`min_scales` is given for a weight that an int8 kernel reads."""
     original = layer.matrices()
     zeros = torch.from_numpy(original == 0) if settings.bits > 1 and is_pruned(original) else None
-    if min_scales is None:
-        return Problem(weights, curvature, torch.full(weights.shape[:2], MIN_SCALE), 127, zeros)
-    return Problem(weights, curvature, min_scales, SAFE_LEVEL if settings.bits < 8 else 127, zeros)
+    floor = torch.full(weights.shape[:2], MIN_SCALE) if min_scales is None else min_scales
+    limit = SAFE_LEVEL if min_scales is not None and settings.bits < 8 else 127
+    return Problem(weights, curvature, floor, limit, zeros, outliers_of(layer, settings))
+
+
+def outliers_of(layer: Layer, settings: Settings) -> Tensor | None:
+    """The papers' plain quantizers have none."""
+    if settings.rounding == "nearest" or settings.scales == "layer" or settings.bits > MAX_BITS:
+        return None
+    matrices = layer.matrices()
+    return None if is_pruned(matrices) else find_outliers(torch.from_numpy(matrices))
 
 
 def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
-    fit = fit_layer(problem, settings)
-    codes = np.ascontiguousarray(layer.view.tensor(fit.codes.to(torch.uint8).numpy()))
-    grid = Grid(fit.codebook.levels.astype(np.int8), fit.scales.flatten().numpy())
-    return Weight(layer.view, fit.codebook.method, codes, {settings.bits: grid})
+    view, fit = layer.view, fit_layer(problem, settings)
+    codes = np.ascontiguousarray(view.tensor(fit.codes.to(torch.uint8).numpy()))
+    scales, squeeze, outliers = fit.scales, None, None
+    if problem.outliers is not None:
+        limit = SAFE_LEVEL if problem.limit == SAFE_LEVEL else None
+        scales, levels = fit_outliers(problem.weights * problem.outliers, fit.scales, limit)
+        squeeze = None if scales.equal(fit.scales) else (fit.scales / scales).flatten().numpy()
+        places = np.flatnonzero(view.tensor(problem.outliers.numpy()))
+        outliers = Outliers(places.astype(np.int32), view.tensor(levels.numpy()).flat[places])
+    grid = Grid(fit.codebook.levels.astype(np.int8), scales.flatten().numpy(), squeeze)
+    return Weight(view, fit.codebook.method, codes, {settings.bits: grid}, outliers)
 
 
 def weight_without_data(layer: Layer, settings: Settings, on_int8: bool, min_scales: Tensor | None = None) -> Weight:

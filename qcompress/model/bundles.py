@@ -39,6 +39,16 @@ def find_bundles(graph: gs.Graph, layers: Collection[Layer]) -> list[Bundle]:
     return bundles
 
 
+def find_matrix_inputs(layers: Collection[Layer]) -> list[Bundle]:
+    """The input of each matrix product, as a bundle without makers. Rescaling it takes a Mul."""
+    bundles: dict[str, Bundle] = {}
+    for layer in layers:
+        if layer.linear and layer.node.op != "Conv" and len(layer.weight.outputs) == 1:
+            tensor = layer.node.inputs[0]
+            bundles.setdefault(tensor.name, Bundle({tensor.name: tensor})).readers.append(layer)
+    return list(bundles.values())
+
+
 def _grow(start: gs.Tensor, free: dict[int, Layer]) -> tuple[Bundle, bool]:
     bundle, closed, pending = Bundle(), True, [start]
     while pending:

@@ -69,6 +69,15 @@ class Layer:
         return self.node.op not in ("Gather", "EmbedLayerNormalization", "ConvTranspose")
 
     @property
+    def is_row_lookup(self) -> bool:
+        return bool(
+            self.node.op == "Gather"
+            and self.view.row_axes == (0,)
+            and len(self.view.shape) == 2
+            and self.node.attrs.get("axis", 0) == 0
+        )
+
+    @property
     def input_channels(self) -> int:
         """Of a linear layer."""
         return self.view.size // self.view.rows // math.prod(self.kernel) * self.view.groups

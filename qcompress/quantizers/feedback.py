@@ -18,11 +18,17 @@ _CELLS = 516
 
 
 def round_with_feedback(
-    weights: Tensor, scales: Tensor, codebooks: Sequence[Tensor], curvature: Curvature, pruned: Tensor | None = None
+    weights: Tensor,
+    scales: Tensor,
+    codebooks: Sequence[Tensor],
+    curvature: Curvature,
+    pruned: Tensor | None = None,
+    apart: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Round `weights [groups, rows, columns]` once for each codebook, with `scales [groups, codebooks, rows]`.
 
-    Weights marked in `pruned` take the level zero, and the others make up for that too.
+    Weights marked in `pruned` take the level zero, and the others make up for that too. Those marked
+    `apart` add no error.
     Returns the chosen levels `[groups, codebooks, rows, columns]`, and each row's output error, shaped like `scales`.
     """
     groups, trials, rows = scales.shape
@@ -36,7 +42,11 @@ def round_with_feedback(
     chosen, errors = weights.new_empty(groups, trials * rows, weights.shape[2]), torch.zeros(groups, trials * rows)
     for block in curvature:
         exact = (block.take(weights).mT.repeat(1, 1, trials) * factors).add_(zeros)
-        free = torch.ones(1, exact.shape[1], 1) if pruned is None else ~block.take(pruned).mT.repeat(1, 1, trials)
+        held, free = pruned if apart is None else apart, torch.ones(1, exact.shape[1], 1)
+        if held is not None:
+            free = ~block.take(held).mT.repeat(1, 1, trials)
+        if apart is not None:
+            exact = exact.where(free, table[zeros.long()])  # Held on the level that it aims at, it cannot miss.
         rounded, error = _round_block(exact, block.lower, table, zeros, free * (_CELLS / 2 - 1))
         block.put(chosen, rounded.sub_(zeros).div_(2).mT)
         errors += error

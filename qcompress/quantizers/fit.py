@@ -36,6 +36,8 @@ class Problem:
     """The largest size of a level."""
     zeros: Tensor | None = None
     """True for the weights that must be exactly zero."""
+    outliers: Tensor | None = None
+    """True for the weights that are stored apart, whose codes mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Fit:
 
 
 def fit_layer(problem: Problem, settings: Settings) -> Fit:
-    weights = problem.weights
+    weights = problem.weights if problem.outliers is None else problem.weights * ~problem.outliers
     norms = _rows(weights, settings).square().mean(-1, keepdim=True).sqrt()
     normalized = (weights / norms.clamp(min=torch.finfo(torch.float32).tiny)).numpy()
     if settings.method == "wq" and settings.rounding == "nearest" and problem.zeros is None:
@@ -122,14 +124,16 @@ def _round_best(
     books = [book for book, _ in trials for _ in STRETCHES]
     scales = torch.stack([scale * stretch for _, scale in trials for stretch in STRETCHES], 1)
     scales = scales.maximum(problem.min_scales[:, None])
-    zeros = None if problem.zeros is None else problem.zeros[:, some]
-    _, errors = round_with_feedback(weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature, zeros)
+    masks = (None if mask is None else mask[:, some] for mask in (problem.zeros, problem.outliers))
+    _, errors = round_with_feedback(weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature, *masks)
     winner = int(errors.sum((0, 2)).argmin())
     levels = _levels(books[winner])
     # Rounding is partly luck, so each row keeps the best of a few scales around the winner's.
     nudges = torch.tensor(eval(T("NU", "[0.94,1.0,1.06]")) if settings.scales == "channel" else [1.0])
     scales = (scales[:, winner, None] * nudges[:, None]).maximum(problem.min_scales[:, None])
-    chosen, errors = round_with_feedback(weights, scales, [levels] * len(nudges), curvature, problem.zeros)
+    chosen, errors = round_with_feedback(
+        weights, scales, [levels] * len(nudges), curvature, problem.zeros, problem.outliers
+    )
     best = errors.argmin(1, keepdim=True)
     chosen = chosen.take_along_dim(best[..., None], 1)[:, 0]
     return Fit(books[winner], nearest_codes(chosen, levels), scales.take_along_dim(best, 1)[:, 0])

@@ -8,6 +8,7 @@ from qcompress.plan import Array
 _MIN_VALUES_A_CHANNEL = 16
 _ORDINARY_SPREAD = 4
 _MAX_LIFT = 1e3
+_LEAST_DETAIL = 0.01
 
 
 def output_weights(output: Array, mask: Array | None) -> Array:
@@ -23,4 +24,13 @@ def output_weights(output: Array, mask: Array | None) -> Array:
         if output.size >= _MIN_VALUES_A_CHANNEL * output.shape[axis]:
             power = np.square(sizes * weights).mean(tuple(set(range(output.ndim)) - {axis}), keepdims=True)
             weights *= (np.sqrt(power.mean() / (power + 1e-60)) / _ORDINARY_SPREAD).clip(1, _MAX_LIFT)
-    return np.asarray(weights / max(np.sqrt(np.square(sizes * weights).sum()), 1e-12), np.float32)
+    power = min(np.square(sizes * weights).sum(), _detail_power(output, weights))
+    return np.asarray(weights / max(np.sqrt(power), 1e-12), np.float32)
+
+
+def _detail_power(output: Array, weights: Array) -> float:
+    """Most of a picture's power is in smooth areas that any model gets right. Errors compete with its detail."""
+    if output.ndim != 4 or min(output.shape[1], output.shape[3]) > 4 or output.shape[2] < _MIN_VALUES_A_CHANNEL:
+        return np.inf
+    values = np.nan_to_num(output * weights, posinf=0, neginf=0)
+    return float(max(np.square(np.diff(values, axis=2)).sum() / 2, np.square(values).sum() * _LEAST_DETAIL))

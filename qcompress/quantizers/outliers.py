@@ -1,0 +1,42 @@
+"""The few weights that lie so far beyond their row that no small codebook can serve both. They are kept apart."""
+
+import torch
+from torch import Tensor
+
+from qcompress.quantizers.curvature import T
+
+BITS_AN_OUTLIER = 48
+MAX_BITS = 5
+"""Wider codebooks reach far enough by themselves."""
+
+_MIN_COLUMNS = 64
+_MIN_WEIGHTS = 4096
+_FAR, _BEYOND = T("OF", 8.0), T("OB", 4.5)
+"""In robust standard deviations: how far the worst must lie for a layer to have outliers, and where they begin."""
+
+_MAX_SHARE = T("OS", 0.001)
+_MAX_LEVEL = 2**15 - 1
+
+
+def find_outliers(weights: Tensor) -> Tensor | None:
+    """A mask shaped like `weights [groups, rows, columns]`, if any are outliers."""
+    if weights.shape[2] < _MIN_COLUMNS or weights.numel() < _MIN_WEIGHTS:
+        return None
+    sizes = weights.abs()
+    spread = sizes.minimum(4 * sizes.mean(2, keepdim=True)).square_().mean(2, keepdim=True).sqrt_()
+    distances = sizes.div_(spread.clamp(min=torch.finfo(torch.float32).tiny))
+    far = distances[distances > _BEYOND].sort(descending=True).values
+    if not len(far) or far[0] < _FAR:
+        return None
+    most = int(_MAX_SHARE * weights.numel())
+    mask: Tensor = distances > (far[most] if len(far) > most else _BEYOND)
+    return mask if mask.any() else None
+
+
+def fit_outliers(values: Tensor, scales: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
+    """Scales whose integers reach each row's outliers, and those integers. `values` is zero elsewhere.
+
+    An int8 kernel sets a `limit`, which coarsens the rows with far outliers.
+    """
+    widened = scales.maximum(values.abs().amax(2) / (limit or _MAX_LEVEL))
+    return widened, (values / widened[..., None]).round_().to(torch.int16)
