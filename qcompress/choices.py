@@ -9,7 +9,7 @@ Method = Literal["auto", "wq", "kmeans", "uniform"]
 Rounding = Literal["feedback", "nearest"]
 Preprocess = Literal["unit", "imagenet", "raw"]
 Format = Literal["packed"]
-ActBits = Literal[8, "float"]
+ActBits = Literal["auto", 8, "float"]
 
 
 def check_choice(option: str, value: object, choices: tuple[object, ...]) -> None:

@@ -20,7 +20,7 @@ class Settings(Struct, frozen=True):
 
     method: Method = "auto"
     bits: int = 4
-    act_bits: ActBits = 8
+    act_bits: ActBits = "auto"
     rounding: Rounding = "feedback"
     scales: Scales = "channel"
     wq_search: WqSearch = "exact"

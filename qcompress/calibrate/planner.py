@@ -52,8 +52,7 @@ def make_plan(job: Job) -> Planned:
     equalize(job.model, job.settings, probe, data is not None)
     sensitivities = sensitivities_of(layers, probe, shaken)
     settings = _with_widths(job, sensitivities)
-    weight_noise = sum({x.weight_name: sensitivities[x.weight_name] / 4**s.bits for x, s in settings.items()}.values())
-    placement = place(job.model.graph, settings, probe, weight_noise, has_data=data is not None)
+    placement = place(job.model.graph, settings, probe, has_data=data is not None)
     if T("DBG", 0):
         for l, s in settings.items():
             print(

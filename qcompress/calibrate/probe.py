@@ -28,7 +28,7 @@ class Channels:
     row_gain: Tensor
     """The same for noise on all channels, each position's in proportion to its largest value."""
     size: Tensor
-    """Values in a batch."""
+    """Values a sample."""
 
     def rescaled(self, factors: Tensor) -> "Channels":
         low, high, squares = self.low * factors, self.high * factors, factors**2
@@ -60,7 +60,7 @@ def probe_model(model: Model, layers: Sequence[Layer], feeds: Iterable[tuple[Fee
         floats = {name: value for name, value in values.items() if is_float(value) and value.numel()}
         gradients = _backward(_ends(model, steps, floats), floats, mask, random)
         for name, value in floats.items():
-            parts[name].append(_measure(value.detach(), gradients[name], axes.get(name, 1), mask))
+            parts[name].append(_measure(value.detach(), gradients[name], axes.get(name, 1), mask, count))
         float32 |= {name for name, value in floats.items() if value.dtype == torch.float32}
     return Probe({name: _merge(found) for name, found in parts.items()}, float32, sample_bytes)
 
@@ -100,7 +100,7 @@ def _backward(
     return dict(zip(floats, gradients, strict=True))
 
 
-def _measure(value: Tensor, gradient: Tensor | None, axis: int, mask: Array | None) -> Channels:
+def _measure(value: Tensor, gradient: Tensor | None, axis: int, mask: Array | None, count: int) -> Channels:
     def rows(tensor: Tensor) -> Tensor:
         tensor = tensor.float().movedim(axis, -1) if tensor.ndim > 1 else tensor.float().reshape(1, -1)
         real = real_rows(mask, tensor.shape)
@@ -110,7 +110,9 @@ def _measure(value: Tensor, gradient: Tensor | None, axis: int, mask: Array | No
     variance = (values - values.mean(0)).square_().mean(0) if len(values) > 1 else values[0].square()
     gains = torch.zeros_like(values) if gradient is None else rows(gradient).square().nan_to_num_()
     row_gain = gains.sum(1) @ values.abs().amax(1).square() if axis == -1 else torch.zeros(())
-    return Channels(values.amin(0), values.amax(0), variance, gains.sum(0), row_gain, torch.tensor(1.0 * value.numel()))
+    return Channels(
+        values.amin(0), values.amax(0), variance, gains.sum(0), row_gain, torch.tensor(value.numel() / count)
+    )
 
 
 def _merge(parts: list[Channels]) -> Channels:

@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
-from qcompress.calibrate.placement import MOVING_OPS, Placement
+from qcompress.calibrate.placement import Placement
+from qcompress.calibrate.regions import MOVING_OPS
 from qcompress.calibrate.rows import RowSampler, channel_means
 from qcompress.calibrate.weights import MIN_SCALE, fit_weight, make_problem, weight_without_data
 from qcompress.data.dataset import Feed

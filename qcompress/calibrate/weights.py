@@ -53,7 +53,7 @@ def weight_without_data(layer: Layer, settings: Settings, on_int8: bool, min_sca
     matrices, curvature = torch.from_numpy(layer.matrices()), None
     if on_int8 and min_scales is None:
         min_scales = torch.full(matrices.shape[:2], MIN_SCALE)
-    # An embedding's row is an output, not a sum, so its errors cannot cancel.
-    if settings.rounding == "feedback" and layer.rows_are_sums:
+    # The weights in a row of these go to different outputs, so their errors cannot cancel.
+    if settings.rounding == "feedback" and not layer.is_lookup and layer.node.op != "ConvTranspose":
         curvature = assumed_curvature(matrices, layer.kernel)
     return fit_weight(layer, make_problem(layer, settings, matrices, curvature, min_scales), settings)

@@ -13,7 +13,7 @@ from qcompress.cli.options import PATH, one_of
 @click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: as in model.wq4.onnx]")
 @click.option("--method", type=one_of(Method), help="How levels are chosen.  [default: auto, the best a layer]")
 @click.option("--bits", type=click.IntRange(1, 8), help="Bits a weight.  [default: 4]")
-@click.option("--act-bits", type=one_of(ActBits), help="Activations.  [default: 8 where faster and harmless]")
+@click.option("--act-bits", type=one_of(ActBits), help="Activations.  [default: auto, 8 where faster and harmless]")
 @click.option("--data", type=PATH, help="Samples to calibrate on. They make the model faster and more accurate.")
 @click.option("--eval-data", type=PATH, help="Samples to measure the result on.  [default: held out from --data]")
 @click.option("--samples", type=int, metavar="N", help="How many samples calibrate.  [default: up to 512]")

@@ -1,5 +1,6 @@
 """Moves between onnx and onnx-graphsurgeon without the losses of a plain import and export."""
 
+import copy
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ class Model:
     graph: gs.Graph
     header: onnx.ModelProto
     """The model less its nodes and tensors: graphsurgeon would lose the metadata and input documentation."""
+    shapes: tuple[onnx.ValueInfoProto, ...]
 
 
 def import_model(proto: onnx.ModelProto) -> Model:
@@ -36,7 +38,7 @@ def import_model(proto: onnx.ModelProto) -> Model:
         if node.op != "Constant":
             # graphsurgeon cannot export an empty list, and an absent one means the same.
             node.attrs = {key: value for key, value in node.attrs.items() if not _is_empty_list(value)}
-    return Model(graph, header)
+    return Model(graph, header, tuple(map(copy.deepcopy, proto.graph.value_info)))
 
 
 def to_variable(tensor: gs.Constant) -> gs.Variable:
@@ -57,6 +59,10 @@ def export_model(model: Model) -> onnx.ModelProto:
     proto.CopyFrom(model.header)
     proto.graph.node.extend(exported.node)
     proto.graph.initializer.extend(exported.initializer)
+    # Without the sizes that the exporter knew, onnxruntime would work shapes out again on every call.
+    measured = {node.input[0] for node in exported.node if node.op_type in ("Shape", "Reshape")}
+    computed = measured & {name for node in exported.node for name in node.output}
+    proto.graph.value_info.extend(value for value in model.shapes if value.name in computed)
     return proto
 
 

@@ -64,9 +64,8 @@ class Layer:
         return self.view.shape[2:] if self.node.op in ("Conv", "FusedConv") else ()
 
     @property
-    def rows_are_sums(self) -> bool:
-        """Whether all of a row's weights meet in each value that it makes."""
-        return self.node.op not in ("Gather", "EmbedLayerNormalization", "ConvTranspose")
+    def is_lookup(self) -> bool:
+        return self.node.op in ("Gather", "EmbedLayerNormalization")
 
     @property
     def is_row_lookup(self) -> bool:

@@ -119,9 +119,9 @@ def _classes(output: object, count: int) -> Array | None:
     rows = output.reshape(count, -1)
     if output.dtype.kind in "iu" and rows.shape[1] == 1:
         return rows[:, 0]
-    return (
-        rows.argmax(1) if output.dtype.kind == "f" and 1 < rows.shape[1] == max(output.shape[1:], default=1) else None
-    )
+    # `[N, boxes, 1]` is a detector's scores, not classes.
+    is_one_row = rows.shape[1] == output.shape[1 if output.ndim == 4 else -1]
+    return rows.argmax(1) if output.dtype.kind == "f" and rows.shape[1] > 1 and is_one_row else None
 
 
 def _class_labels(data: Dataset, batch: Batch, output: object) -> Array | None:
