@@ -39,10 +39,16 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                 raise UserError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or change -o.")
             if output.exists() and not output.is_file():
                 raise UserError(f"Cannot write {output}: it is not a file. Give -o a file name.")
-            if output.exists() and any(output.samefile(source) for source in sources):
+            if output.exists() and any(_is_part_of(output, source) for source in sources):
                 raise UserError(f"{output} is an input and would be overwritten. Give -o another name.")
             if not os.access(output.parent, os.W_OK):
                 raise UserError(f"Cannot write in {output.parent}: permission denied. Give -o another folder.")
+
+
+def _is_part_of(output: Path, source: Path) -> bool:
+    if source.is_dir():
+        return output.resolve().is_relative_to(source.resolve()) and output.suffix.lower() not in (".onnx", ".qcz")
+    return output.samefile(source)
 
 
 @contextmanager

@@ -72,6 +72,8 @@ def _obstacle(layer: Layer, settings: Settings, has_data: bool) -> str | None:
         return "act_bits is float"
     if not layer.linear:
         return f"qcompress has no int8 form for this {layer.node.op}"
+    if any(node.op == "DequantizeLinear" for node in layer.node.inputs[0].inputs):
+        return "the model quantizes its input already"
     if layer.weight.dtype != "float32":
         return "the int8 kernels take float32 models only"
     return "int8 needs ranges, which come from --data" if layer.node.op == "Conv" and not has_data else None

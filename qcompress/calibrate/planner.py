@@ -19,12 +19,12 @@ from qcompress.progress import Progress, track
 from qcompress.quantizers.curvature import T
 from qcompress.quantizers.outliers import BITS_AN_OUTLIER
 from qcompress.search.floors import least_bits
-from qcompress.search.sensitivity import sensitivities_of, shake_weights
+from qcompress.search.sensitivity import assumed_sensitivities, sensitivities_of, shake_weights
 from qcompress.search.widths import Candidate, raise_widths
 from qcompress.settings import Settings
 
-PROBE_SAMPLES, PROBE_BATCHES = 24, 4
-"""The probe runs until it has had both."""
+PROBE_SAMPLES, PROBE_BATCH = 24, 8
+SHAKEN_BATCHES = 4
 
 MAX_STREAM_BYTES = 1 << 30
 """Unless the user gives a number of samples, each of the walk's two networks keeps at most this much."""
@@ -48,7 +48,7 @@ class Job:
 def make_plan(job: Job) -> Planned:
     layers, data, feeds = list(job.settings), job.data, _probe_feeds(job)
     probe = probe_model(job.model, layers, track(job.progress, "Probing", feeds), job.seed)
-    shaken = shake_weights(job.model, layers, [feed for feed, _ in feeds[:PROBE_BATCHES]], job.seed)
+    shaken = shake_weights(job.model, layers, [feed for feed, _ in feeds[:SHAKEN_BATCHES]], job.seed)
     equalize(job.model, job.settings, probe, data is not None)
     sensitivities = sensitivities_of(layers, probe, shaken)
     settings = _with_widths(job, sensitivities)
@@ -77,17 +77,22 @@ def _probe_feeds(job: Job) -> list[tuple[Feed, int]]:
     if job.data is None:
         return [(feed, 1) for feed in job.synthetic]
     feeds: list[tuple[Feed, int]] = []
-    for samples in job.data.batches():
-        if len(feeds) >= PROBE_BATCHES and sum(count for _, count in feeds) >= PROBE_SAMPLES:
+    data = job.data
+    for samples in data.batches():
+        if sum(count for _, count in feeds) >= PROBE_SAMPLES:
             break
-        feeds.append((job.data.read(samples).feed, len(samples)))
+        some = samples if data.fixed_batch else samples[:PROBE_BATCH]
+        feeds.append((data.read(some).feed, len(some)))
     return feeds
 
 
 def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:
     free = {layer.weight_name: (layer, s.bits) for layer, s in job.settings.items() if job.extra_bits and not s.pinned}
+    # Made-up inputs reveal a fragile weight, but rank the others less well than a blend with the usual pattern does.
+    trust, usual = 1 if job.data else T("TR", 0.5), assumed_sensitivities(list(job.settings))
+    ranks = {name: value**trust * usual[name] ** (1 - trust) for name, value in sensitivities.items()}
     candidates = {
-        name: Candidate(layer.view.size, least_bits(layer, bits, sensitivities[name]), sensitivities[name])
+        name: Candidate(layer.view.size, least_bits(layer, bits, sensitivities[name]), ranks[name])
         for name, (layer, bits) in free.items()
     }
     budget = sum((bits + job.extra_bits - candidates[name].bits) * x.view.size for name, (x, bits) in free.items())

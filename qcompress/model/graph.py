@@ -60,9 +60,9 @@ def export_model(model: Model) -> onnx.ModelProto:
     proto.graph.node.extend(exported.node)
     proto.graph.initializer.extend(exported.initializer)
     # Without the sizes that the exporter knew, onnxruntime would work shapes out again on every call.
-    measured = {node.input[0] for node in exported.node if node.op_type in ("Shape", "Reshape")}
-    computed = measured & {name for node in exported.node for name in node.output}
-    proto.graph.value_info.extend(value for value in model.shapes if value.name in computed)
+    if any(node.op_type == "Shape" for node in exported.node):
+        computed = {name for node in exported.node for name in node.output}
+        proto.graph.value_info.extend(value for value in model.shapes if value.name in computed)
     return proto
 
 

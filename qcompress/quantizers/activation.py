@@ -1,15 +1,17 @@
 """uint8 activations: choosing a range, and rounding as the exported graph does."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from qcompress.errors import UserError
 from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
 from qcompress.quantizers.curvature import T
 
 _BINS = 2048
-_SAMPLED_VALUES = 1 << 21
+_SAMPLED_VALUES = 1 << 20
 _KEPT = torch.logspace(0, -1, 24)
 CLIPPING_COST = T("CC", 2.0)
 """Clipping errors all point one way and fall on the strongest signals, so they cost more than rounding errors."""
@@ -31,11 +33,13 @@ def choose_range(batches: Sequence[Tensor]) -> Range:
     ]
     low, high = min((float(v.amin()) for v in flat), default=0), max((float(v.amax()) for v in flat), default=0)
     low, high = min(low, 0), max(high, 0)
+    if not math.isfinite(high - low):
+        raise UserError("On this data the float model's activations reach NaN or infinity. Check the data.")
     if high - low < 1e-9:
         return range_between(low, high)
     stride = _odd_stride(sum(map(len, flat)) // _SAMPLED_VALUES)
     values = torch.cat([part[::stride] for part in flat])
-    counts = values.histc(_BINS, low, high)
+    counts = ((values - low) * (_BINS / (high - low))).int().clamp_(0, _BINS - 1).bincount(minlength=_BINS).float()
     centres = low + (torch.arange(_BINS) + 0.5) * ((high - low) / _BINS)
     lows, highs = low * _KEPT, high * _KEPT
     below = (lows[:, None] - centres).clamp(min=0).square() @ counts

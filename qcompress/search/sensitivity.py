@@ -34,9 +34,12 @@ def sensitivities_of(layers: Sequence[Layer], probe: Probe, shaken: Mapping[str,
             measured[layer.weight_name] += float((noise.flatten() @ result.gain).nan_to_num(posinf=0))
     measured = {name: value for name, value in measured.items() if value > 0}
     typical = statistics.median(measured.values()) if measured else 0.01
+    return {name: measured.get(name, typical * factor) for name, factor in assumed_sensitivities(layers).items()}
+
+
+def assumed_sensitivities(layers: Sequence[Layer]) -> dict[str, float]:
     ends = {layers[0].weight_name, layers[-1].weight_name}
-    names = (layer.weight_name for layer in layers)
-    return {name: measured.get(name, typical * (END_LAYER_FACTOR if name in ends else 1)) for name in names}
+    return {layer.weight_name: END_LAYER_FACTOR if layer.weight_name in ends else 1.0 for layer in layers}
 
 
 def shake_weights(model: Model, layers: Sequence[Layer], feeds: Sequence[Feed], seed: int) -> dict[str, float]:

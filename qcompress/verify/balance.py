@@ -29,8 +29,12 @@ def output_weights(output: Array, mask: Array | None) -> Array:
 
 
 def _detail_power(output: Array, weights: Array) -> float:
-    """Most of a picture's power is in smooth areas that any model gets right. Errors compete with its detail."""
-    if output.ndim != 4 or min(output.shape[1], output.shape[3]) > 4 or output.shape[2] < _MIN_VALUES_A_CHANNEL:
-        return np.inf
+    """Errors compete with what varies: not with a picture's smooth areas, nor with an offset that all scores share."""
     values = np.nan_to_num(output * weights, posinf=0, neginf=0)
-    return float(max(np.square(np.diff(values, axis=2)).sum() / 2, np.square(values).sum() * _LEAST_DETAIL))
+    if output.ndim == 2 and output.shape[1] > 2:
+        detail = np.square(values - values.mean(1, keepdims=True)).sum()
+    elif output.ndim == 4 and min(output.shape[1], output.shape[3]) <= 4 and output.shape[2] >= _MIN_VALUES_A_CHANNEL:
+        detail = np.square(np.diff(values, axis=2)).sum() / 2
+    else:
+        return np.inf
+    return float(max(detail, np.square(values).sum() * _LEAST_DETAIL))

@@ -1,0 +1,54 @@
+"""The torch op table, against onnx's own operator tests."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+from graphs import Net, run
+from onnx.backend.test.case.node import collect_testcases
+
+from qcompress.engine.steps import graph_steps, input_values
+from qcompress.engine.table import OPS
+from qcompress.model.graph import import_model
+
+
+@cache
+def node_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+
+
+def is_plain(value):
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("float32", "int64", "int32", "bool")
+
+
+@pytest.mark.parametrize("op", sorted(OPS))
+def test_op_matches_onnx(op, monkeypatch):
+    monkeypatch.setattr("qcompress.engine.steps.NodeRunner", lambda *_: lambda feed: {})
+    passed = 0
+    for case in node_cases():
+        inputs, outputs = case.data_sets[0]
+        old = case.model.opset_import[0].version < 13 and op in ("Clip", "Pad", "Softmax", "LogSoftmax")
+        if case.model.graph.node[0].op_type != op or old or not all(map(is_plain, [*inputs, *outputs])):
+            continue
+        model = import_model(case.model)
+        [step] = graph_steps(model)
+        feed = {spec.name: np.asarray(value) for spec, value in zip(case.model.graph.input, inputs, strict=True)}
+        made = step.run(input_values(model, feed))
+        if step.on_torch:
+            for actual, expected in zip(made.values(), outputs, strict=True):
+                np.testing.assert_allclose(actual.numpy(), expected, 1e-3, 1e-5, err_msg=case.name, strict=True)
+            passed += 1
+    assert passed
+
+
+def test_a_node_outside_the_table_runs_in_onnxruntime():
+    net = Net()
+    proto = net.model(net.Relu(net.LRN(net.input("x", "N", 6, 4, 4), size=3)))
+    model, feed = import_model(proto), net.data(2)
+    steps, values = graph_steps(model), input_values(model, feed)
+    for step in steps:
+        values |= step.run(values)
+    assert [step.on_torch for step in steps] == [False, True]
+    np.testing.assert_allclose(values[proto.graph.output[0].name], run(proto, feed)[0], atol=1e-6)

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from test_data import batches
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import qcompress
+from qcompress.data.signature import Input
+
+WORDS = ["?", "a", "good", "bad", "film", ",", '"', "[PAD]"]
+IDS = [[1, 2, 5, 2, 4], [6, 3, 7, 7, 7]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+
+    def read(name, content, inputs=("input_ids", "attention_mask", "token_type_ids"), length="T", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        specs = [Input(name, np.dtype(np.int32), ("N", length), False) for name in inputs]
+        return batches(tmp_path / name, specs, **{"tokenizer": tmp_path} | options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'sentence\tlabel\na good, good film\t1\n" bad\t0\n'),
+        ("a.tsv", 'sentence\tlabel\na good, good film\t1\n""" bad"\t0\n'),
+        ("a.csv", 'id,text,label\n8,"a good,\ngood film",1\n9,""" bad",0'),
+        ("a.CSV", '\ufeffReviews;\r\n\r\n Label ;TEXT\r\n1,0;a good, good film\r\n;\r\n0;""" bad"\r\n'),
+    ],
+)
+def test_tables_as_people_save_them(read, name, content):
+    [batch] = read(name, content)
+    assert batch.feed["input_ids"].tolist() == IDS
+    assert batch.feed["attention_mask"].tolist() == [[1] * 5, [1, 1, 0, 0, 0]]
+    assert batch.labels.tolist() == [1, 0]
+
+
+def test_lines(read):
+    text = 'a good, good film\n\n" bad\n'
+    assert read("a.txt", text)[0].feed["input_ids"].tolist() == IDS
+    assert read("a.txt", text, max_length=4)[0].feed["input_ids"].shape == (2, 4)
+    assert read("a.txt", text, length=9)[0].feed["input_ids"].shape == (2, 9)
+    assert [batch.feed["ids"].tolist() for batch in read("a.txt", text, inputs=["ids"])] == [[IDS[0]], [[6, 3]]]
+
+
+def test_pairs(read):
+    [batch] = read("a.csv", "b,a\nbad film,good", text_column=["A", "b"])
+    assert (batch.feed["input_ids"].tolist(), batch.feed["token_type_ids"].tolist()) == ([[2, 3, 4]], [[0, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("review,stars\ngood,5", {}, "--text-column"),
+        ("text,label\na good, good film,1", {}, "line 2"),
+        ("text\ngood".encode("utf-16"), {}, "UTF-8"),
+        ("text,label\n", {}, "no samples"),
+        ("text\ngood", {"tokenizer": None}, "--tokenizer"),
+        ("text\ngood", {"tokenizer": "missing.json"}, "Cannot load the tokenizer"),
+        ("text\ngood", {"inputs": ["ids", "pixels"]}, "the model takes"),
+    ],
+)
+def test_bad_text_is_refused_by_its_cause(read, content, options, message):
+    with pytest.raises(qcompress.UserError, match=message):
+        read("a.csv", content, **options)
