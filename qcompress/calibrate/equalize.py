@@ -11,16 +11,15 @@ from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
 from qcompress.passes.builder import Builder, tidy
 from qcompress.passes.prepare.rescale_channels import rescale_channels
-from qcompress.quantizers.curvature import T
 from qcompress.settings import Settings
 
 _BALANCES = torch.tensor([0, 0.125, 0.25])
 _CAPS = torch.logspace(0, -1.5, 25)
-_FLOOR = T("EF", 0.01)
+_FLOOR = 0.01
 """A channel that the probe found silent may still speak, so it counts as having this share of the mean power."""
 
-_LEAST_GAIN = T("LG", 2.0)
-"""Error feedback already wins much of what a small change in balance would, and loses by the lifted rare channels."""
+_LEAST_GAIN, _LEAST_GAIN_WITHOUT_DATA, _LEAST_GAIN_OF_MUL = 2.5, 8, 1.3
+"""By how much the predicted noise must fall. Around a Conv, error feedback already wins what a small change would."""
 
 
 def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, has_data: bool) -> None:
@@ -56,7 +55,8 @@ def _best_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Pro
     if has_data and bundle.makers:
         noise += (((trials[:, None] * peaks).amax(2) / 255) ** 2 / 12 * (trials**-2 @ gains.T)).sum(1)
     best: Tensor = trials[noise.argmin()].float()
-    return best / best.median() if noise.min() * (_LEAST_GAIN if bundle.makers else T("LM", 1.3)) < noise[0] else None
+    least = _LEAST_GAIN_OF_MUL if not bundle.makers else _LEAST_GAIN if has_data else _LEAST_GAIN_WITHOUT_DATA
+    return best / best.median() if noise.min() * least < noise[0] else None
 
 
 def _weight_costs(layer: Layer, bits: int, probe: Probe) -> Tensor:

@@ -12,13 +12,12 @@ from qcompress.calibrate.speed import CONVERSION, dynamic_saving, static_saving
 from qcompress.model.graph import node_key
 from qcompress.model.layers import Layer
 from qcompress.plan import ROW_LEVEL, Kernel
-from qcompress.quantizers.curvature import T
 from qcompress.settings import Settings
 
-MAX_TENSOR_NOISE = 10 ** (-T("TN", 26.0) / 10)
+MAX_TENSOR_NOISE = 10 ** (-26.0 / 10)
 """A tensor stays float if rounding it alone would bring the outputs below this signal-to-noise ratio."""
 
-MAX_TOTAL_NOISE = 10 ** (-T("TT", 19.0) / 10)
+MAX_TOTAL_NOISE = 10 ** (-19.0 / 10)
 """Past this for all together, the tensors that add the most noise for the time that they save stay float."""
 
 _USUAL_ROWS = 32
@@ -108,8 +107,6 @@ class _StaticPlacer:
             copies = {tensor.name for unit in units if unit.nodes[0].op in MOVING_OPS for tensor in unit.writes}
             rounded = sorted(savings.keys() - copies, key=lambda name: (self._noise[name] / savings[name], name))
             excess = sum(self._noise[name] for name in rounded) - MAX_TOTAL_NOISE
-            if T("DBG", 0):
-                print("act noise", (excess + MAX_TOTAL_NOISE) * 1e4, len(units))
             if excess <= 0:
                 return units, refusals
             # A ban takes its neighbours to float too, so go in steps.

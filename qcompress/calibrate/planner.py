@@ -8,18 +8,17 @@ import torch
 
 from qcompress.calibrate.equalize import equalize
 from qcompress.calibrate.placement import Placement, place
-from qcompress.calibrate.probe import probe_model
+from qcompress.calibrate.probe import Probe, probe_model
 from qcompress.calibrate.walk import Walk
-from qcompress.calibrate.weights import outliers_of, weight_without_data
+from qcompress.calibrate.weights import least_scales, outliers_of, weight_without_data
 from qcompress.data.dataset import Dataset, Feed
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
 from qcompress.plan import Plan, Planned, Use
 from qcompress.progress import Progress, track
-from qcompress.quantizers.curvature import T
 from qcompress.quantizers.outliers import BITS_AN_OUTLIER
 from qcompress.search.floors import least_bits
-from qcompress.search.sensitivity import assumed_sensitivities, sensitivities_of, shake_weights
+from qcompress.search.sensitivity import cautious_ranks, sensitivities_of, shake_weights
 from qcompress.search.widths import Candidate, raise_widths
 from qcompress.settings import Settings
 
@@ -53,18 +52,8 @@ def make_plan(job: Job) -> Planned:
     sensitivities = sensitivities_of(layers, probe, shaken)
     settings = _with_widths(job, sensitivities)
     placement = place(job.model.graph, settings, probe, has_data=data is not None)
-    if T("DBG", 0):
-        for l, s in settings.items():
-            print(
-                l.name[-50:],
-                l.view.shape,
-                s.bits,
-                f"{sensitivities[l.weight_name] / 256 * 1e4:.2f}",
-                placement.kernels.get(l.key),
-                placement.reasons.get(l.key),
-            )
     if data is None:
-        plan = _fit_without_data(settings, placement, job.progress)
+        plan = _fit_without_data(settings, placement, probe, job.progress)
     else:
         if job.limit_memory:
             data = data.subset(slice(max(int(MAX_STREAM_BYTES / max(probe.sample_bytes, 1)), 1)))
@@ -88,9 +77,7 @@ def _probe_feeds(job: Job) -> list[tuple[Feed, int]]:
 
 def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:
     free = {layer.weight_name: (layer, s.bits) for layer, s in job.settings.items() if job.extra_bits and not s.pinned}
-    # Made-up inputs reveal a fragile weight, but rank the others less well than a blend with the usual pattern does.
-    trust, usual = 1 if job.data else T("TR", 0.5), assumed_sensitivities(list(job.settings))
-    ranks = {name: value**trust * usual[name] ** (1 - trust) for name, value in sensitivities.items()}
+    ranks = sensitivities if job.data else cautious_ranks(list(job.settings), sensitivities)
     candidates = {
         name: Candidate(layer.view.size, least_bits(layer, bits, sensitivities[name]), ranks[name])
         for name, (layer, bits) in free.items()
@@ -105,10 +92,14 @@ def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Se
     }
 
 
-def _fit_without_data(settings: Mapping[Layer, Settings], placement: Placement, progress: Progress) -> Plan:
+def _fit_without_data(
+    settings: Mapping[Layer, Settings], placement: Placement, probe: Probe, progress: Progress
+) -> Plan:
     uses = {x.key: Use(x.weight_name, placement.kernels[x.key]) for x in settings if x.key in placement.kernels}
     on_int8, weights = {use.weight for use in uses.values()}, {}
     for layer in track(progress, "Quantizing", list(settings)):
         if layer.weight_name not in weights:
-            weights[layer.weight_name] = weight_without_data(layer, settings[layer], layer.weight_name in on_int8)
+            floor = least_scales(layer) if layer.weight_name in on_int8 else None
+            source = probe.tensors.get(layer.node.inputs[0].name)
+            weights[layer.weight_name] = weight_without_data(layer, settings[layer], floor, source)
     return Plan(weights, uses)

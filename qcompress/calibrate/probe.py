@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,10 +18,11 @@ from qcompress.verify.balance import output_weights
 
 @dataclass(frozen=True)
 class Channels:
-    """One tensor's statistics. The first four have a value a channel."""
+    """One tensor's statistics. The first five have a value a channel."""
 
     low: Tensor
     high: Tensor
+    mean: Tensor
     variance: Tensor
     gain: Tensor
     """The outputs' relative noise power for unit noise on the channel."""
@@ -31,8 +32,8 @@ class Channels:
     """Values a sample."""
 
     def rescaled(self, factors: Tensor) -> "Channels":
-        low, high, squares = self.low * factors, self.high * factors, factors**2
-        return replace(self, low=low, high=high, variance=self.variance * squares, gain=self.gain / squares)
+        sizes = (values * factors for values in (self.low, self.high, self.mean))
+        return Channels(*sizes, self.variance * factors**2, self.gain / factors**2, self.row_gain, self.size)
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,12 @@ def _measure(value: Tensor, gradient: Tensor | None, axis: int, mask: Array | No
         return tensor.flatten(0, -2) if real is None else tensor[torch.from_numpy(real)]
 
     values = rows(value)
-    variance = (values - values.mean(0)).square_().mean(0) if len(values) > 1 else values[0].square()
+    mean = values.mean(0)
+    variance = (values - mean).square_().mean(0) if len(values) > 1 else values[0].square()
     gains = torch.zeros_like(values) if gradient is None else rows(gradient).square().nan_to_num_()
     row_gain = gains.sum(1) @ values.abs().amax(1).square() if axis == -1 else torch.zeros(())
-    return Channels(
-        values.amin(0), values.amax(0), variance, gains.sum(0), row_gain, torch.tensor(value.numel() / count)
-    )
+    size = torch.tensor(value.numel() / count)
+    return Channels(values.amin(0), values.amax(0), mean, variance, gains.sum(0), row_gain, size)
 
 
 def _merge(parts: list[Channels]) -> Channels:

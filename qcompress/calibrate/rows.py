@@ -11,13 +11,12 @@ from qcompress.data.padding import real_rows
 from qcompress.engine.spatial import Window
 from qcompress.model.layers import Layer
 from qcompress.plan import Array
-from qcompress.quantizers.curvature import T
 
 Masks = Sequence[Array | None]
 """For each batch, which of its tokens are real."""
 
-MIN_ROWS, ROWS_A_COLUMN = 8192, T("RC", 16)
-_MAX_VALUES = T("MV", 48) << 20
+MIN_ROWS, ROWS_A_COLUMN = 8192, 16
+_MAX_VALUES = 48 << 20
 
 
 class RowSampler:

@@ -121,7 +121,7 @@ class Walk:
             users = [other for other in self._settings if other.weight is layer.weight]
             on_int8 = any(user.key in self._placement.kernels for user in users)
             floor = self._min_scales(layer) if on_int8 else None
-            self._weights[layer.weight_name] = weight_without_data(layer, self._settings[layer], on_int8, floor)
+            self._weights[layer.weight_name] = weight_without_data(layer, self._settings[layer], floor, None)
         return self._weights[layer.weight_name]
 
     def _run_layer(self, step: Step, layer: Layer, inputs: Stream, targets: list[Tensor]) -> Stream:

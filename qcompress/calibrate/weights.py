@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompress.calibrate.probe import Channels
 from qcompress.model.layers import Layer
 from qcompress.plan import SAFE_LEVEL, Grid, Outliers, Weight
 from qcompress.quantizers.assumed import assumed_curvature
@@ -22,7 +23,7 @@ def make_problem(
     """`min_scales` is given for a weight that an int8 kernel reads."""
     original = layer.matrices()
     zeros = torch.from_numpy(original == 0) if settings.bits > 1 and is_pruned(original) else None
-    floor = torch.full(weights.shape[:2], MIN_SCALE) if min_scales is None else min_scales
+    floor = least_scales(layer) if min_scales is None else min_scales
     limit = SAFE_LEVEL if min_scales is not None and settings.bits < 8 else 127
     return Problem(weights, curvature, floor, limit, zeros, outliers_of(layer, settings))
 
@@ -49,11 +50,16 @@ def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
     return Weight(view, fit.codebook.method, codes, {settings.bits: grid}, outliers)
 
 
-def weight_without_data(layer: Layer, settings: Settings, on_int8: bool, min_scales: Tensor | None = None) -> Weight:
-    matrices, curvature = torch.from_numpy(layer.matrices()), None
-    if on_int8 and min_scales is None:
-        min_scales = torch.full(matrices.shape[:2], MIN_SCALE)
+def weight_without_data(layer: Layer, settings: Settings, min_scales: Tensor | None, source: Channels | None) -> Weight:
+    """`source` is what the probe saw of the layer's input."""
+    matrices, curvature, means = torch.from_numpy(layer.matrices()), None, None
+    if layer.linear and source and len(source.mean) == layer.input_channels and source.variance.isfinite().all():
+        means = source.mean / (source.variance + source.mean**2 / 2).mean().sqrt().clamp(min=1e-30)
     # The weights in a row of these go to different outputs, so their errors cannot cancel.
     if settings.rounding == "feedback" and not layer.is_lookup and layer.node.op != "ConvTranspose":
-        curvature = assumed_curvature(matrices, layer.kernel)
+        curvature = assumed_curvature(matrices, layer.kernel, means)
     return fit_weight(layer, make_problem(layer, settings, matrices, curvature, min_scales), settings)
+
+
+def least_scales(layer: Layer) -> Tensor:
+    return torch.full((layer.view.groups, layer.view.rows // layer.view.groups), MIN_SCALE)

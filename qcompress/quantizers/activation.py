@@ -8,12 +8,11 @@ from torch import Tensor
 
 from qcompress.errors import UserError
 from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
-from qcompress.quantizers.curvature import T
 
 _BINS = 2048
 _SAMPLED_VALUES = 1 << 20
 _KEPT = torch.logspace(0, -1, 24)
-CLIPPING_COST = T("CC", 2.0)
+CLIPPING_COST = 2.0
 """Clipping errors all point one way and fall on the strongest signals, so they cost more than rounding errors."""
 
 

@@ -5,30 +5,36 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qcompress.quantizers.curvature import Curvature, T, factor
+from qcompress.quantizers.curvature import Curvature, factor, gram
 
-NEIGHBOUR_CORRELATION = T("NC", 0.6)
-SQUARED_MEAN = T("SM", 0.4)
+NEIGHBOUR_CORRELATION = 0.6
+SQUARED_MEAN = 0.4
+WEIGHT_EVIDENCE = 0.25
+"""Training turns a layer's rows toward the directions in which its input varies."""
 
 
-def assumed_curvature(weights: Tensor, kernel: Sequence[int]) -> Curvature:
+def assumed_curvature(weights: Tensor, kernel: Sequence[int], probed_means: Tensor | None) -> Curvature:
     """Neighbouring taps are correlated, and all inputs share a positive mean, as after a ReLU.
 
     The mean makes rounding cancel each row's summed error, which is bias correction without knowing the mean's size.
+    `probed_means` are the input channels' on made-up inputs, at unit power. Errors cancel along them too, which costs
+    little if they are wrong.
     """
+    groups, rows, columns = weights.shape
     taps = torch.ones(1, 1)
     for size in kernel:
         steps = torch.arange(size)
         taps = torch.kron(taps, NEIGHBOUR_CORRELATION ** (steps[:, None] - steps).abs())
+    evidence = weights / weights.norm(dim=2, keepdim=True).clamp(min=1e-30) * (WEIGHT_EVIDENCE * columns / rows) ** 0.5
+    parts = [evidence, torch.full((groups, 1, columns), SQUARED_MEAN**0.5)]
+    if probed_means is not None:
+        parts.append(probed_means.repeat_interleave(len(taps)).view(groups, 1, columns))
+    directions = torch.cat(parts, 1)
 
     def covariance(span: slice) -> Tensor:
-        columns = torch.arange(span.start, span.stop)
-        channel, tap = columns // len(taps), columns % len(taps)
-        prior = taps[tap][:, tap].mul_(channel[:, None] == channel).add_(SQUARED_MEAN)
-        w = weights[:, :, span]
-        w = w / w.norm(dim=2, keepdim=True).clamp(min=1e-30)
-        g = w.mT @ w
-        g = g / g.diagonal(dim1=1, dim2=2).mean(1)[:, None, None].clamp(min=1e-30)
-        return prior + T("WW", 0.25) * g
+        result = gram(directions[:, :, span])
+        by_channel = result.unflatten(2, (-1, len(taps))).unflatten(1, (-1, len(taps)))
+        by_channel.diagonal(dim1=1, dim2=3).add_(taps[..., None])
+        return result
 
-    return factor(covariance, weights.shape[2], 0.01)
+    return factor(covariance, columns, 0.01, len(taps))

@@ -10,13 +10,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-import os
-
-
-def T(k, d):
-    return type(d)(os.environ.get(k, d))
-
-
 MAX_COLUMNS = 6144
 """Wider layers are split into blocks whose inputs count as unrelated, as time grows with the cube of the width."""
 
@@ -51,9 +44,7 @@ def _factor_block(covariance: Tensor, start: int, damping: float) -> Block:
     variances = covariance.diagonal(dim1=1, dim2=2)
     order = variances.argsort(dim=1, stable=True)
     mean = variances.mean(1, keepdim=True)
-    ridge = damping * torch.where(mean > 0, mean, 1) * (1 - T("DG", 0.0)) + damping * T("DG", 0.0) * variances.gather(
-        1, order
-    )
+    ridge = damping * torch.where(mean > 0, mean, 1)
     ordered = covariance[torch.arange(len(order))[:, None], order].gather(2, order[:, None].expand_as(covariance))
     ordered.diagonal(dim1=1, dim2=2).add_(ridge)
     while (result := torch.linalg.cholesky_ex(ordered)).info.any():
@@ -64,12 +55,12 @@ def _factor_block(covariance: Tensor, start: int, damping: float) -> Block:
 
 
 def measured_curvature(inputs: Tensor, taps: int) -> Curvature:
-    """From centred input rows `[groups, samples, columns]`."""
+    """From centred input rows `[groups, samples, columns]`, in which each channel has `taps` columns."""
     _, samples, columns = inputs.shape
     # Few samples for many columns leave directions unseen, and rounding would push its error into them.
-    damping = T("D0", 0.01) + T("D1", 0.05) * min(columns / samples, 4)
-    doubt = columns / (columns + T("KR", 1.0) * samples)
-    return factor(lambda span: _shrunk(_gram(inputs[:, :, span]).div_(samples), taps, doubt), columns, damping, taps)
+    damping = 0.01 + 0.05 * min(columns / samples, 4)
+    doubt = columns / (columns + samples)
+    return factor(lambda span: _shrunk(gram(inputs[:, :, span]).div_(samples), taps, doubt), columns, damping, taps)
 
 
 def _shrunk(covariance: Tensor, taps: int, doubt: float) -> Tensor:
@@ -84,15 +75,15 @@ def _shrunk(covariance: Tensor, taps: int, doubt: float) -> Tensor:
     return covariance
 
 
-def _gram(rows: Tensor) -> Tensor:
+def gram(rows: Tensor) -> Tensor:
     """`rows.mT @ rows` at half the cost, by symmetry."""
     groups, _, columns = rows.shape
-    gram = rows.new_empty(groups, columns, columns)
+    result = rows.new_empty(groups, columns, columns)
     for start in range(0, columns, _GRAM_STRIP):
         end = start + _GRAM_STRIP
         strip = rows[:, :, start:end].mT @ rows[:, :, :end]
-        gram[:, start:end, :end], gram[:, :end, start:end] = strip, strip.mT
-    return gram
+        result[:, start:end, :end], result[:, :end, start:end] = strip, strip.mT
+    return result
 
 
 def refit(weights: Tensor, inputs: Tensor, drift: Tensor, curvature: Curvature) -> Tensor:

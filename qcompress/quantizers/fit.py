@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcompress.plan import Array
 from qcompress.quantizers.codebook import Codebook, integer_codebook, on_integers
-from qcompress.quantizers.curvature import Curvature, T, importance
+from qcompress.quantizers.curvature import Curvature, importance
 from qcompress.quantizers.feedback import round_with_feedback
 from qcompress.quantizers.kmeans import kmeans_levels
 from qcompress.quantizers.scales import RowHistograms, nearest_codes
@@ -20,6 +20,7 @@ from qcompress.settings import Settings
 STRETCHES = (0.92, 1.0, 1.08, 1.17, 1.28)
 """Feedback moves the values that get rounded, so the best scale lies off the one for nearest rounding."""
 
+NUDGES = (0.94, 1.0, 1.06)
 TRIAL_ROWS = 48
 MAX_CLUSTERED = 1 << 17
 
@@ -129,7 +130,7 @@ def _round_best(
     winner = int(errors.sum((0, 2)).argmin())
     levels = _levels(books[winner])
     # Rounding is partly luck, so each row keeps the best of a few scales around the winner's.
-    nudges = torch.tensor(eval(T("NU", "[0.94,1.0,1.06]")) if settings.scales == "channel" else [1.0])
+    nudges = torch.tensor(NUDGES if settings.scales == "channel" else (1.0,))
     scales = (scales[:, winner, None] * nudges[:, None]).maximum(problem.min_scales[:, None])
     chosen, errors = round_with_feedback(
         weights, scales, [levels] * len(nudges), curvature, problem.zeros, problem.outliers

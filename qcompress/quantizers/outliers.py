@@ -3,18 +3,16 @@
 import torch
 from torch import Tensor
 
-from qcompress.quantizers.curvature import T
-
 BITS_AN_OUTLIER = 48
 MAX_BITS = 5
 """Wider codebooks reach far enough by themselves."""
 
 _MIN_COLUMNS = 64
 _MIN_WEIGHTS = 4096
-_FAR, _BEYOND = T("OF", 8.0), T("OB", 4.5)
+_FAR, _BEYOND = 8.0, 4.5
 """In robust standard deviations: how far the worst must lie for a layer to have outliers, and where they begin."""
 
-_MAX_SHARE = T("OS", 0.001)
+_MAX_SHARE = 0.001
 _MAX_LEVEL = 2**15 - 1
 
 

@@ -6,10 +6,9 @@ import numpy as np
 
 from qcompress.model.layers import Layer
 from qcompress.plan import Array
-from qcompress.quantizers.curvature import T
 from qcompress.quantizers.zeros import is_pruned
 
-RUINOUS_NOISE = 10 ** (-T("RU", 13.0) / 10)
+RUINOUS_NOISE = 10 ** (-13.0 / 10)
 """At 4 bits, no one weight may bring the outputs below this signal-to-noise ratio."""
 
 _FILTER_BANK_BITS = 8

@@ -19,6 +19,7 @@ from qcompress.verify.session import open_session
 END_LAYER_FACTOR = 8.0
 """Of the weights that nothing has measured, the first and last count more, as nothing dilutes their errors."""
 
+_MAX_RANK = 16
 _SHAKE = 1 / 16
 """The size of a trial's noise, as a share of each row's: about that of 4 bits."""
 
@@ -34,10 +35,19 @@ def sensitivities_of(layers: Sequence[Layer], probe: Probe, shaken: Mapping[str,
             measured[layer.weight_name] += float((noise.flatten() @ result.gain).nan_to_num(posinf=0))
     measured = {name: value for name, value in measured.items() if value > 0}
     typical = statistics.median(measured.values()) if measured else 0.01
-    return {name: measured.get(name, typical * factor) for name, factor in assumed_sensitivities(layers).items()}
+    return {name: measured.get(name, typical * factor) for name, factor in _assumed(layers).items()}
 
 
-def assumed_sensitivities(layers: Sequence[Layer]) -> dict[str, float]:
+def cautious_ranks(layers: Sequence[Layer], probed: Mapping[str, float]) -> dict[str, float]:
+    """Made-up inputs may lie far from the real range. They can raise a weight's rank somewhat, but never lower it."""
+    typical, usual = statistics.median(probed.values()), _assumed(layers)
+    return {
+        name: max(usual[name], min(usual[name] * value / typical, _MAX_RANK**2) ** 0.5)
+        for name, value in probed.items()
+    }
+
+
+def _assumed(layers: Sequence[Layer]) -> dict[str, float]:
     ends = {layers[0].weight_name, layers[-1].weight_name}
     return {layer.weight_name: END_LAYER_FACTOR if layer.weight_name in ends else 1.0 for layer in layers}
 

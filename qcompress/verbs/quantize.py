@@ -9,9 +9,9 @@ from qcompress.choices import ActBits, Format, Method, Rounding, check_choice, c
 from qcompress.config import checked, read_config, settle_layers
 from qcompress.data.opening import DataSource
 from qcompress.data.options import DataArguments, DataOptions
-from qcompress.data.synthetic import synthetic_feeds
 from qcompress.data.signature import model_inputs
 from qcompress.data.split import split_data
+from qcompress.data.synthetic import synthetic_feeds
 from qcompress.errors import UserError
 from qcompress.files import PathLike, check_outputs, staged
 from qcompress.model.archive import archive_bytes, make_archive
