@@ -6,11 +6,15 @@ from functools import cache
 import numpy as np
 import pytest
 from graphs import Net, run
+from onnx import TensorProto
+from onnx.numpy_helper import to_array
 from onnx.backend.test.case.node import collect_testcases
 
 from qcompress.engine.steps import graph_steps, input_values
 from qcompress.engine.table import OPS
 from qcompress.model.graph import import_model
+
+PLAIN = ("float32", "float64", "int64", "int32", "bool")
 
 
 @cache
@@ -20,7 +24,7 @@ def node_cases():
 
 
 def is_plain(value):
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("float32", "int64", "int32", "bool")
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in PLAIN
 
 
 @pytest.mark.parametrize("op", sorted(OPS))
@@ -28,10 +32,13 @@ def test_op_matches_onnx(op, monkeypatch):
     monkeypatch.setattr("qcompress.engine.steps.NodeRunner", lambda *_: lambda feed: {})
     passed = 0
     for case in node_cases():
-        inputs, outputs = case.data_sets[0]
+        inputs, outputs = ([to_array(v) if isinstance(v, TensorProto) else v for v in part] for part in case.data_sets[0])
         old = case.model.opset_import[0].version < 13 and op in ("Clip", "Pad", "Softmax", "LogSoftmax")
         if case.model.graph.node[0].op_type != op or old or not all(map(is_plain, [*inputs, *outputs])):
             continue
+        if op == "LayerNormalization":  # The table leaves its statistics to onnxruntime.
+            del case.model.graph.node[0].output[1:], case.model.graph.output[1:]
+            outputs = outputs[:1]
         model = import_model(case.model)
         [step] = graph_steps(model)
         feed = {spec.name: np.asarray(value) for spec, value in zip(case.model.graph.input, inputs, strict=True)}

@@ -147,7 +147,7 @@ def weights_in_loop_and_scan(net):
     body = loop.graph(loop.Identity("go"), loop.Tanh(loop.MatMul("h", loop.normal(48, 48))))
     body.output[0].type.tensor_type.elem_type = TensorProto.BOOL
     looped = net.Loop(np.array(2), np.array(True), net.input("x", "N", 5, 48), body=body)
-    scan.inputs = [helper.make_tensor_value_info("row", 1, None)]
+    scan.inputs = [helper.make_tensor_value_info("row", 1, [5, 48])]
     return net.model(net.Scan(looped, body=scan.graph(scan.MatMul("row", scan.normal(48, 64))), num_scan_inputs=1))
 
 
@@ -208,6 +208,13 @@ def channels_that_span_100_times(net):
     sizes = np.geomspace(0.1, 10, 48, dtype=np.float32)[:, None, None]
     x = net.Relu(net.Conv(image(net, 48), net.normal(48, 1, 3, 3) * sizes[:, None], group=48))
     return net.model(net.Abs(net.Conv(x, net.normal(48, 48, 1, 1) / sizes)))
+
+
+@case
+def a_huge_column_for_a_tiny_feature(net):
+    sizes = np.array([300] + [1] * 63, np.float32)
+    x = net.input("x", "N", 64, make=lambda size: net.random.normal(size=size).astype(np.float32) / sizes)
+    return net.model(net.MatMul(x, net.normal(64, 48) * sizes[:, None]))
 
 
 @case

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qcompress.calibrate.probe import Probe
+from qcompress.calibrate.regions import after_convs
 from qcompress.model.bundles import Bundle, find_bundles, find_matrix_inputs
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
@@ -16,33 +17,41 @@ from qcompress.settings import Settings
 _BALANCES = torch.tensor([0, 0.125, 0.25])
 _CAPS = torch.logspace(0, -1.5, 25)
 _FLOOR = 0.01
-"""A channel that the probe found silent may still speak, so it counts as having this share of the mean power."""
+"""A channel that looks silent may still speak, so it counts as having this share of the mean power."""
 
-_LEAST_GAIN, _LEAST_GAIN_WITHOUT_DATA, _LEAST_GAIN_OF_MUL = 2.5, 8, 1.3
+_LEAST_GAIN, _LEAST_GAIN_OF_MUL, _LEAST_GUESSED_GAIN = 2.5, 1.3, 8
 """By how much the predicted noise must fall. Around a Conv, error feedback already wins what a small change would."""
 
 
-def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, has_data: bool) -> None:
-    """Rescales the model's weights, and the probe's statistics with them."""
-    free = [layer for layer, s in settings.items() if s.rounding == "feedback" and layer.key in probe.float32]
-    builder = Builder(model.graph)
-    for bundle in find_bundles(model.graph, free) + find_matrix_inputs(free):
+def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, realistic: bool) -> None:
+    """Rescales the model's weights, and the probe's statistics with them. Only a `realistic` probe is believed."""
+    free = [layer for layer, s in settings.items() if s.rounding == "feedback" and layer.weight.dtype == "float32"]
+    builder, on_uint8 = Builder(model.graph), after_convs(model.graph)
+    products = [layer for layer in free if layer.node.op == "MatMul" or layer.node.inputs[0].name not in on_uint8]
+    for bundle in find_bundles(model.graph, free) + find_matrix_inputs(products):
         shape = (bundle.readers[0].input_channels,)
-        if not all(name in probe.tensors and probe.tensors[name].gain.shape == shape for name in bundle.tensors):
+        probed = all(name in probe.tensors and probe.tensors[name].gain.shape == shape for name in bundle.tensors)
+        if realistic and not probed:
             continue
-        if (factors := _best_factors(bundle, settings, probe, has_data)) is not None:
-            rescale_channels(builder, bundle, factors.numpy())
-            for name in bundle.tensors:
-                rescaled = name if bundle.makers else bundle.readers[0].node.inputs[0].name
-                probe.tensors[rescaled] = probe.tensors[name].rescaled(factors)
-                probe.float32.add(rescaled)
+        factors = _measured_factors(bundle, settings, probe) if realistic else _guessed_factors(bundle)
+        if factors is None:
+            continue
+        factors = (factors / factors.median()).float()
+        rescale_channels(builder, bundle, factors.numpy())
+        for name in bundle.tensors if probed else ():
+            rescaled = name if bundle.makers else bundle.readers[0].node.inputs[0].name
+            probe.tensors[rescaled] = probe.tensors[name].rescaled(factors)
+            probe.float32.add(rescaled)
     tidy(model.graph)
 
 
-def _best_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Probe, has_data: bool) -> Tensor | None:
+def _measured_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Probe) -> Tensor | None:
     """Weights want one balance and ranges another. Try degrees of the first, each with caps on the channels' peaks."""
     variances = torch.stack([_floored(probe.tensors[layer.node.inputs[0].name].variance) for layer in bundle.readers])
-    costs = torch.stack([_weight_costs(layer, settings[layer].bits, probe) for layer in bundle.readers])
+    energies = [
+        _column_energy(layer, probe.tensors[layer.key].gain) / 4 ** settings[layer].bits for layer in bundle.readers
+    ]
+    costs = torch.stack(list(map(_floored, energies))) / variances.shape[1]
     # A Relu's input is never stored as uint8.
     stored = [probe.tensors[name] for name, t in bundle.tensors.items() if any(n.op != "Relu" for n in t.outputs)]
     peaks = torch.stack([_floored(c.high.maximum(-c.low) ** 2).sqrt() * (1 + (c.low.min() < 0)) for c in stored])
@@ -52,24 +61,24 @@ def _best_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Pro
     reach = (reach / reach.amax(2, keepdim=True)).amax(1)
     trials = (balances[:, None] * (_CAPS[:, None] / reach[:, None]).clamp(max=1)).flatten(0, 1)
     noise = ((trials**2 @ variances.T) * (trials**-2 @ costs.T)).sum(1)
-    if has_data and bundle.makers:
+    if bundle.makers:
         noise += (((trials[:, None] * peaks).amax(2) / 255) ** 2 / 12 * (trials**-2 @ gains.T)).sum(1)
-    best: Tensor = trials[noise.argmin()].float()
-    least = _LEAST_GAIN_OF_MUL if not bundle.makers else _LEAST_GAIN if has_data else _LEAST_GAIN_WITHOUT_DATA
-    return best / best.median() if noise.min() * least < noise[0] else None
+    least = _LEAST_GAIN if bundle.makers else _LEAST_GAIN_OF_MUL
+    return trials[noise.argmin()] if noise.min() * least < noise[0] else None
 
 
-def _weight_costs(layer: Layer, bits: int, probe: Probe) -> Tensor:
-    """By input channel: the output noise that its weights add, through their rows' scales, for unit input power."""
-    channels_a_row = layer.input_channels // layer.view.groups
-    energy = _column_energy(layer, probe.tensors[layer.key].gain) / layer.input_channels
-    # A row that reads one channel has a scale to itself, and then no factor matters.
-    return _floored(energy) * 4.0**-bits * (1 if channels_a_row > 1 else 1e-6)
+def _guessed_factors(bundle: Bundle) -> Tensor | None:
+    """Weights far larger or smaller than the other channels' most likely make up for their inputs' size."""
+    energy = _floored(
+        torch.stack([_column_energy(layer, torch.ones(layer.view.rows)) for layer in bundle.readers]).sum(0)
+    )
+    return energy.sqrt() if energy.mean() * energy.reciprocal().mean() > _LEAST_GUESSED_GAIN else None
 
 
 def _column_energy(layer: Layer, gains: Tensor) -> Tensor:
+    """By input channel. A row that reads one channel has a scale to itself, so its balance does not matter."""
     energy = gains.view(layer.view.groups, 1, -1) @ torch.from_numpy(layer.matrices()).square()
-    return energy.view(layer.input_channels, -1).sum(1)
+    return energy.view(layer.input_channels, -1).sum(1) * (layer.input_channels > layer.view.groups)
 
 
 def _floored(power: Tensor) -> Tensor:

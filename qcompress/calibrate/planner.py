@@ -48,7 +48,9 @@ def make_plan(job: Job) -> Planned:
     layers, data, feeds = list(job.settings), job.data, _probe_feeds(job)
     probe = probe_model(job.model, layers, track(job.progress, "Probing", feeds), job.seed)
     shaken = shake_weights(job.model, layers, [feed for feed, _ in feeds[:SHAKEN_BATCHES]], job.seed)
-    equalize(job.model, job.settings, probe, data is not None)
+    # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
+    only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0][0].values())
+    equalize(job.model, job.settings, probe, realistic=data is not None or only_ids)
     sensitivities = sensitivities_of(layers, probe, shaken)
     settings = _with_widths(job, sensitivities)
     placement = place(job.model.graph, settings, probe, has_data=data is not None)

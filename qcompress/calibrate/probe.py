@@ -32,8 +32,8 @@ class Channels:
     """Values a sample."""
 
     def rescaled(self, factors: Tensor) -> "Channels":
-        sizes = (values * factors for values in (self.low, self.high, self.mean))
-        return Channels(*sizes, self.variance * factors**2, self.gain / factors**2, self.row_gain, self.size)
+        low, high, mean = (values * factors for values in (self.low, self.high, self.mean))
+        return Channels(low, high, mean, self.variance * factors**2, self.gain / factors**2, self.row_gain, self.size)
 
 
 @dataclass(frozen=True)

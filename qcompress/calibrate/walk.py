@@ -100,7 +100,7 @@ class Walk:
         return inputs
 
     def _is_rectified_term(self, tensor: gs.Tensor) -> bool:
-        """Whether a tensor only goes into an integer Add and on into a Relu. Its range then waits for the other term."""
+        """Whether a tensor goes only into an integer Add, then a Relu. Its range waits for the other term."""
         add = sole_reader(tensor, self._outputs)
         if (
             add is None

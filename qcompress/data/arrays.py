@@ -39,7 +39,7 @@ def _load(path: Path) -> Mapping[str, Array]:
             case ".npy":
                 return {_UNNAMED: np.lib.format.open_memmap(path, "r")}
             case ".safetensors":
-                with safetensors.safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+                with safetensors.safe_open(path, "numpy") as file:
                     return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         with zipfile.ZipFile(path) as archive:
             members = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
@@ -69,7 +69,7 @@ def _member(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Arr
 
 
 class ArraySource:
-    classes = None
+    classes: int | None = None
 
     def __init__(self, shards: Sequence[Shard], inputs: list[Input]) -> None:
         self._shards, self._inputs = shards, inputs
@@ -113,7 +113,8 @@ class ArraySource:
             )
         specs = [spec for spec in self._inputs if spec.name in stored]
         arrays = {spec.name: stored[spec.name] for spec in specs}
-        arrays |= {LABELS: array for key, array in stored.items() if key.lower() in (LABELS, "label")}
+        if keys := [key for key in stored if key.lower() in (LABELS, "label") and key not in arrays]:
+            arrays.setdefault(LABELS, stored[keys[0]])
         if len(self._shards) > 1 and all(_is_one_sample(spec, arrays[spec.name]) for spec in specs):
             arrays = {key: array[None] for key, array in arrays.items()}
         return _with_equal_counts(arrays, name)

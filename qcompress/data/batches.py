@@ -64,7 +64,7 @@ def open_batches(batches: Iterable[Any], inputs: list[Input], enough: int | None
 class _LoaderSource:
     """Reads only the wanted samples of a DataLoader, through its own dataset, sampler and collate function."""
 
-    classes = None
+    classes: int | None = None
 
     def __init__(self, loader: Any, inputs: list[Input]) -> None:
         self._loader, self._inputs = loader, inputs

@@ -16,7 +16,7 @@ from qcompress.plan import Array
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 IMAGENET_CROP = 0.875
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODES = {3: "RGB", 1: "L", 4: "RGBA"}
 _FILE_COLUMNS = ("file", "filename", "file_name", "image", "path")
 
 
@@ -82,7 +82,7 @@ def _image_input(inputs: list[Input], folder: Path) -> tuple[Input, bool, str, S
             "not one batch of images. Save its inputs as arrays in an .npz file."
         )
     _, *sizes = required[0].shape
-    channels_first = sizes[0] in _MODES or sizes[2] not in _MODES
+    channels_first = next((sizes[0] == count for count in _MODES if count in (sizes[0], sizes[2])), True)
     channels, height, width = sizes if channels_first else (sizes[2], *sizes[:2])
     mode = _MODES.get(channels, "RGB") if isinstance(channels, int) else "RGB"
     return (

@@ -7,8 +7,8 @@ from qcompress.data.signature import Input
 from qcompress.errors import UserError
 from qcompress.plan import Array
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+_IMAGENET_MEAN: tuple[float, ...] = (0.485, 0.456, 0.406)
+_IMAGENET_STD: tuple[float, ...] = (0.229, 0.224, 0.225)
 
 
 def converted(spec: Input, array: Array, samples: Array, options: DataOptions, where: str) -> Array:
@@ -68,10 +68,10 @@ def _from_pixels(pixels: Array, spec: Input, options: DataOptions, where: str) -
         if low < 0 or high > 255 or (pixels.dtype.kind == "f" and 0 < high <= 1):
             raise UserError(f"{where} runs from {low:g} to {high:g}, not as 0..255 pixels do. Leave out --preprocess.")
         values /= np.float32(255)
-    mean, std = options.mean or (0,), options.std or (1,)
+    mean, std = options.mean or (0.0,), options.std or (1.0,)
     if options.preprocess == "imagenet":
-        order = slice(None, None, -1 if options.bgr else 1)
-        mean, std = options.mean or _IMAGENET_MEAN[order], options.std or _IMAGENET_STD[order]
+        step = -1 if options.bgr else 1
+        mean, std = options.mean or _IMAGENET_MEAN[::step], options.std or _IMAGENET_STD[::step]
     normalized: Array = (values - _by_channel(mean, values, where)) / _by_channel(std, values, where)
     return normalized
 

@@ -59,7 +59,7 @@ def _values(spec: Input, shape: tuple[int, ...], index_limit: int, random: np.ra
     if any(hint in spec.name.lower() for hint in ("type", "segment")):
         return np.zeros(shape, spec.dtype)
     if "pos" in spec.name.lower():
-        return np.indices(shape, spec.dtype)[-1]
+        return np.broadcast_to(np.arange(shape[-1], dtype=spec.dtype), shape)
     return random.integers(min(index_limit, np.iinfo(spec.dtype).max), size=shape).astype(spec.dtype)
 
 

@@ -24,7 +24,7 @@ _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_i
 
 
 class TextSource:
-    classes = None
+    classes: int | None = None
 
     def __init__(self, path: Path, inputs: list[Input], options: DataOptions) -> None:
         if options.tokenizer is None:

@@ -64,7 +64,7 @@ def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
 
 @op("Expand")
 def expand(x: Tensor, sizes: Tensor) -> Tensor:
-    return torch.broadcast_tensors(x, torch.empty(()).expand(sizes.tolist()))[0]  # type: ignore[no-untyped-call, no-any-return]
+    return torch.broadcast_tensors(x, torch.empty(()).expand(sizes.tolist()))[0]  # type: ignore[no-any-return]
 
 
 @op("Concat")

@@ -15,11 +15,11 @@ from qcompress.engine.table import op, require
 class Window:
     """A sliding window's geometry, with every default filled in."""
 
-    kernel: Sequence[int]
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    before: Sequence[int]
-    after: Sequence[int]
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
 
     @classmethod
     def of(cls, x: Tensor, kernel: Sequence[int], attrs: dict[str, Any]) -> Self:
@@ -31,7 +31,7 @@ class Window:
             totals = [max((-(-size // s) - 1) * s + (k - 1) * d + 1 - size, 0) for size, k, s, d in axes]
             less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
             pads = less + more if auto_pad == "SAME_UPPER" else more + less
-        return cls(tuple(kernel), strides, dilations, pads[:rank], pads[rank:])
+        return cls(list(kernel), strides, dilations, pads[:rank], pads[rank:])
 
     def pad(self, x: Tensor, value: float = 0) -> Tensor:
         pairs = reversed(list(zip(self.before, self.after, strict=True)))

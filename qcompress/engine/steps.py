@@ -22,7 +22,7 @@ _TORCH_TYPES = tuple(map(np.dtype, ("bool", "int8", "uint8", "int16", "int32", "
 
 def to_value(array: Any) -> Value:
     if isinstance(array, np.ndarray) and array.dtype in _TORCH_TYPES:
-        return torch.from_numpy(np.require(array, requirements="WC"))
+        return torch.from_numpy(np.require(array, requirements=["W", "C"]))
     return array
 
 

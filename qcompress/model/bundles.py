@@ -28,7 +28,8 @@ def find_bundles(graph: gs.Graph, layers: Collection[Layer]) -> list[Bundle]:
         for layer in layers
         if layer.linear and layer.node.op != "MatMul" and len(layer.weight.outputs) == 1
     }
-    outputs, seen, bundles = output_names(graph), set(), []
+    outputs, bundles = output_names(graph), []
+    seen: set[str] = set()
     for layer in free.values():
         if layer.key not in seen:
             bundle, closed = _grow(layer.node.outputs[0], free)

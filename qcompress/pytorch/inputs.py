@@ -3,7 +3,7 @@
 import inspect
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def parse_inputs(shapes: InputShapes, module: torch.nn.Module) -> list[TorchInpu
 
 def parameter_names(module: torch.nn.Module) -> list[str]:
     if isinstance(module, torch.jit.ScriptModule):
-        return [argument.name for argument in module.forward.schema.arguments[1:]]
+        return [argument.name for argument in cast(Any, module.forward).schema.arguments[1:]]
     parameters = inspect.signature(module.forward).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 

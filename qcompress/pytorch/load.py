@@ -43,7 +43,7 @@ def users_code(doing: str, advice: str) -> Iterator[None]:
 
 
 def load_module(source: ModelSource, options: TorchOptions) -> Loaded:
-    weights = () if options.weights is None else (Path(options.weights),)
+    weights: tuple[Path, ...] = () if options.weights is None else (Path(options.weights),)
     module: object = source
     if not isinstance(source, str | os.PathLike):
         name, path, sources = type(source).__name__, Path(f"{type(source).__name__}.onnx"), weights
@@ -100,7 +100,7 @@ def _saved_module(path: Path, trusted: bool) -> object:
         if "archive_format" in members:
             return torch.export.load(path)
         if "constants.pkl" in members:
-            return torch.jit.load(path, "cpu")  # type: ignore[no-untyped-call]
+            return torch.jit.load(path, "cpu")
         sys.path.insert(0, folder := str(Path.cwd()))
         try:
             return torch.load(path, "cpu", weights_only=False)
@@ -119,7 +119,7 @@ def _load_weights(module: torch.nn.Module, path: Path, trusted: bool) -> None:
             )
         except pickle.UnpicklingError:
             raise UserError(
-                f"{path} is damaged, or holds more than tensors and could run code. If you trust it, add --trust-pickle."
+                f"{path} is damaged, or is not just tensors and could run code. If it is safe, add --trust-pickle."
             ) from None
         state, own = _unwrapped(state, module), module.state_dict()
     # A file holds tied weights under only one of their names.

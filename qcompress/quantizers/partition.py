@@ -66,7 +66,8 @@ def _coarse_places(prefixes: Prefixes, count: int) -> Array:
     by_value = np.searchsorted(prefixes.distinct, np.linspace(prefixes.distinct[0], prefixes.distinct[-1], count // 4))
     # Tails are sparse, and weigh the most.
     from_ends = np.geomspace(1, last / 4, count // 8).astype(int)
-    return np.unique(np.concatenate([by_rank, by_value, from_ends, last - from_ends]))
+    places: Array = np.unique(np.concatenate([by_rank, by_value, from_ends, last - from_ends]))
+    return places
 
 
 def _refine(prefixes: Prefixes, cuts: Array, radii: Array, score: Score) -> Array:
@@ -81,7 +82,7 @@ def _refine(prefixes: Prefixes, cuts: Array, radii: Array, score: Score) -> Arra
         previous, best = best, prefixes.scores(score, cuts[:-1], cuts[1:]).sum()
         if best <= previous:
             if (radii == finest).all():
-                return cuts
+                return np.asarray(cuts)
             radii = radii / 4
 
 
