@@ -37,7 +37,7 @@ def test_gates(gate, passes, tmp_path):
 def test_nan_or_a_new_shape_never_passes(shift, tmp_path):
     result = qcompress.diff(shifted(tmp_path, 0), shifted(tmp_path, shift), data=DATA, max_drop=100)
     assert not result
-    assert result.comparison.faults
+    assert result.comparison.not_finite or result.comparison.reshaped
 
 
 @pytest.mark.parametrize(("labels", "message"), [({}, "--max-drop needs"), ({"labels": DATA["labels"] + 1}, "label 3")])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from graphs import Net, run
 from onnx import TensorProto
-from onnx.numpy_helper import to_array
 from onnx.backend.test.case.node import collect_testcases
+from onnx.numpy_helper import to_array
 
 from qcompress.engine.steps import graph_steps, input_values
 from qcompress.engine.table import OPS
@@ -32,7 +32,9 @@ def test_op_matches_onnx(op, monkeypatch):
     monkeypatch.setattr("qcompress.engine.steps.NodeRunner", lambda *_: lambda feed: {})
     passed = 0
     for case in node_cases():
-        inputs, outputs = ([to_array(v) if isinstance(v, TensorProto) else v for v in part] for part in case.data_sets[0])
+        inputs, outputs = (
+            [to_array(v) if isinstance(v, TensorProto) else v for v in part] for part in case.data_sets[0]
+        )
         old = case.model.opset_import[0].version < 13 and op in ("Clip", "Pad", "Softmax", "LogSoftmax")
         if case.model.graph.node[0].op_type != op or old or not all(map(is_plain, [*inputs, *outputs])):
             continue

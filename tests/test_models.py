@@ -50,6 +50,15 @@ def constant_nodes_behind_layout_ops(net):
 
 
 @case
+def weight_normalisation(net):
+    direction = net.constant(net.normal(32, 16, 3, 3))
+    weight = net.Mul(
+        net.Div(direction, net.ReduceL2(direction, axes=[1, 2, 3])), 1 + net.normal(32, 1, 1, 1, scale=0.1)
+    )
+    return net.model(net.Abs(net.Conv(image(net), weight)))
+
+
+@case
 def conv_geometries(net):
     x = net.Conv(image(net), net.normal(32, 8, 3, 3), group=2, dilations=[2, 1], pads=[0, 1, 2, 1])
     x = net.Conv(net.Relu(x), net.normal(32, 1, 3, 3), group=32, auto_pad="SAME_UPPER", strides=[2, 2])
@@ -91,6 +100,13 @@ def large_embedding_with_outliers_and_an_offset(net):
     table = net.normal(4200, 67, scale=1) + net.normal(67, scale=1)
     table[:200:7, 5] = 60
     return net.model(net.Gather(table, tokens(net)))
+
+
+@case
+def a_table_of_positions(net):
+    return net.model(
+        net.MatMul(net.Add(net.input("x", "N", 50, 64), net.normal(1, 50, 64, scale=1)), net.normal(64, 64))
+    )
 
 
 @case

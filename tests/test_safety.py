@@ -9,6 +9,7 @@ from graphs import CNN, Net, kernels, optimized, run, save, sqnr, stored
 from onnx import helper, numpy_helper
 
 import qcompress
+from qcompress.model.archive import read_archive
 
 
 def test_a_tensor_that_8_bits_would_ruin_stays_float_and_is_listed(tmp_path):
@@ -116,6 +117,16 @@ def test_probing_without_data_finds_a_fragile_weight(op, tmp_path):
     )
     path = save(net.model(net.MatMul(net.Sub(*net.Split(pair, axis=1, outputs=2)), net.normal(32, 64))), tmp_path)
     assert [layer.bits > 4 for layer in qcompress.quantize(path).layers] == [True, False]
+
+
+def test_a_model_that_draws_random_numbers_is_fitted_well_and_repeatably(tmp_path):
+    net = Net()
+    x, weight = net.input("x", "N", 64), net.normal(64, 64)
+    path, data = save(net.model(net.MatMul(net.Add(x, net.RandomNormalLike(x)), weight)), tmp_path), net.data(400)
+    first, second = (Path(qcompress.quantize(path, bits=7, data=data).archive).read_bytes() for _ in range(2))
+    [planned] = read_archive(tmp_path / "model.auto7.qcz").plan.weights.values()
+    assert first == second
+    assert sqnr(weight, planned.dequantize()) > 30
 
 
 def test_a_tied_weight_is_stored_once(tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from qcompress.model.layers import find_layers
+from qcompress.model.layers import is_row_lookup
 from qcompress.passes.builder import Builder, disconnect
 from qcompress.passes.emit.decode_weights import as_type, patched
 from qcompress.passes.emit.packing import int64s, unpacked
@@ -21,15 +21,15 @@ def pack_embeddings(wiring: Wiring) -> None:
 
     Left to `decode_weights`: a table that anything else reads, and a lookup inside a subgraph.
     """
-    builder, top_level = wiring.builder, {id(node) for node in wiring.nodes.values()}
-    for layer in find_layers(builder.graph):
-        node, weight = layer.node, wiring.plan.weights.get(layer.weight_name)
-        if not (weight and layer.is_row_lookup and id(node) in top_level and len(layer.weight.outputs) == 1):
+    builder = wiring.builder
+    for node in wiring.nodes.values():
+        if not is_row_lookup(node) or len((table := node.inputs[0]).outputs) > 1:
             continue
-        if weight.view.size >= MIN_SIZE and weight.grid.squeeze is None:
+        weight = wiring.plan.weights.get(table.name)
+        if weight and weight.view.size >= MIN_SIZE and weight.grid.squeeze is None:
             ids, result = node.inputs[1], node.outputs[0]
             disconnect(node)
-            rows = as_type(builder, _rows(builder, weight, builder.add("Reshape", ids, int64s(-1))), layer.weight.dtype)
+            rows = as_type(builder, _rows(builder, weight, builder.add("Reshape", ids, int64s(-1))), table.dtype)
             shape = builder.add("Concat", builder.add("Shape", ids), int64s(weight.view.shape[1]), axis=0)
             builder.add("Reshape", rows, shape, output=result)
 

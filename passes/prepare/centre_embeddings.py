@@ -1,7 +1,7 @@
 import numpy as np
 
 from qcompress.model.graph import Model, values_of
-from qcompress.model.layers import find_layers
+from qcompress.model.layers import find_layers, is_row_lookup
 from qcompress.passes.builder import Builder
 from qcompress.quantizers.zeros import is_pruned
 
@@ -18,7 +18,7 @@ def centre_embeddings(model: Model) -> None:
     """
     builder, top_level = Builder(model.graph), {id(node) for node in model.graph.nodes}
     for layer in find_layers(model.graph):
-        if not layer.is_row_lookup or len(layer.weight.outputs) > 1 or id(layer.node) not in top_level:
+        if not is_row_lookup(layer.node) or len(layer.weight.outputs) > 1 or id(layer.node) not in top_level:
             continue
         table = values_of(layer.weight)
         mean = table.mean(0, np.float64).astype(table.dtype)

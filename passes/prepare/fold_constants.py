@@ -9,13 +9,14 @@ from qcompress.model.single_node import NodeRunner
 from qcompress.passes.builder import Builder
 from qcompress.passes.prepare.lift_constants import replace_with_constant
 
-_FOLDED = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Concat", "Cast", "Mul", "Div"}
+_LAYOUT = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Concat", "Cast", "Pad", "Resize"}
+_FOLDED = _LAYOUT | {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "ReduceL2", "ReduceMean", "ReduceSum"}
 _SMALL = 256
 _PLAIN_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
 
 
 def fold_constants(model: Model) -> None:
-    """Compute the layout changes that stand between a stored weight and its layer.
+    """Compute what stands, as a layout change or weight normalisation does, between a stored weight and its layer.
 
     before:  weight --> Transpose --> MatMul
     after:   weight' ---------------> MatMul

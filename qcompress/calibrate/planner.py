@@ -1,14 +1,14 @@
 """The order of work: probe, equalise, choose widths, place, and fit every layer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import torch
 
 from qcompress.calibrate.equalize import equalize
 from qcompress.calibrate.placement import Placement, place
-from qcompress.calibrate.probe import Probe, probe_model
+from qcompress.calibrate.probe import Probe, Prober
 from qcompress.calibrate.walk import Walk
 from qcompress.calibrate.weights import least_scales, outliers_of, weight_without_data
 from qcompress.data.dataset import Dataset, Feed
@@ -22,7 +22,7 @@ from qcompress.search.sensitivity import cautious_ranks, sensitivities_of, shake
 from qcompress.search.widths import Candidate, raise_widths
 from qcompress.settings import Settings
 
-PROBE_SAMPLES, PROBE_BATCH = 24, 8
+PROBE_SAMPLES, PROBE_BATCH, PROBE_BYTES = 25, 8, 1 << 30
 SHAKEN_BATCHES = 4
 
 MAX_STREAM_BYTES = 1 << 30
@@ -45,11 +45,10 @@ class Job:
 
 @torch.no_grad()
 def make_plan(job: Job) -> Planned:
-    layers, data, feeds = list(job.settings), job.data, _probe_feeds(job)
-    probe = probe_model(job.model, layers, track(job.progress, "Probing", feeds), job.seed)
-    shaken = shake_weights(job.model, layers, [feed for feed, _ in feeds[:SHAKEN_BATCHES]], job.seed)
+    layers, data, (probe, feeds) = list(job.settings), job.data, _probe(job)
+    shaken = shake_weights(job.model, layers, feeds[:SHAKEN_BATCHES], job.seed)
     # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
-    only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0][0].values())
+    only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0].values())
     equalize(job.model, job.settings, probe, realistic=data is not None or only_ids)
     sensitivities = sensitivities_of(layers, probe, shaken)
     settings = _with_widths(job, sensitivities)
@@ -64,17 +63,25 @@ def make_plan(job: Job) -> Planned:
     return Planned(plan, placement.reasons, len(data) if data else 0)
 
 
-def _probe_feeds(job: Job) -> list[tuple[Feed, int]]:
-    if job.data is None:
-        return [(feed, 1) for feed in job.synthetic]
-    feeds: list[tuple[Feed, int]] = []
-    data = job.data
-    for samples in data.batches():
-        if sum(count for _, count in feeds) >= PROBE_SAMPLES:
-            break
-        some = samples if data.fixed_batch else samples[:PROBE_BATCH]
-        feeds.append((data.read(some).feed, len(some)))
-    return feeds
+def _probe(job: Job) -> tuple[Probe, list[Feed]]:
+    """One sample goes first, to show how many the rest may take at a time."""
+    prober, data = Prober(job.model, list(job.settings), job.seed), job.data
+    if data is None:
+        feeds = list(job.synthetic)
+        for index, feed in enumerate(track(job.progress, "Probing", feeds), 1):
+            if index * prober.add(feed, 1) > PROBE_BYTES:
+                return prober.result(), feeds[:index]
+        return prober.result(), feeds
+    first = data.batches()[0][: data.batch_size if data.fixed_batch else 1]
+    feeds = [data.read(first).feed]
+    sample_bytes = prober.add(feeds[0], len(first)) // len(first) + 1
+    rest = data.subset(slice(1, min(max(PROBE_BYTES // sample_bytes, 4), PROBE_SAMPLES)))
+    if not data.fixed_batch:
+        rest = replace(rest, batch_size=min(max(PROBE_BYTES // 4 // sample_bytes, 1), data.batch_size, PROBE_BATCH))
+    for samples in track(job.progress, "Probing", rest.batches()):
+        feeds.append(rest.read(samples).feed)
+        prober.add(feeds[-1], len(samples))
+    return prober.result(), feeds
 
 
 def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:

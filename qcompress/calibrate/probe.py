@@ -1,12 +1,13 @@
 """One short pass, forward and back, that measures each tensor's size and how much the outputs care about it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from qcompress.calibrate.regions import after_convs
 from qcompress.data.dataset import Feed
 from qcompress.data.padding import real_rows, token_mask
 from qcompress.engine.steps import Step, Value, graph_steps, input_values, is_float
@@ -14,6 +15,9 @@ from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
 from qcompress.plan import Array
 from qcompress.verify.balance import output_weights
+
+_GUARDS = ("IsNaN", "IsInf", "Size")
+"""Rounding cannot change what they say."""
 
 
 @dataclass(frozen=True)
@@ -39,34 +43,46 @@ class Channels:
 @dataclass(frozen=True)
 class Probe:
     tensors: dict[str, Channels] = field(default_factory=dict)
-    """Of the float tensors. Those that no layer reads or writes have their channels on axis 1."""
+    """Of what layers read and write, and of what could be uint8 between Convs, with its channels on axis 1."""
     float32: set[str] = field(default_factory=set)
     sample_bytes: float = 0
     """The most memory that one sample's values take at a time."""
 
 
-def probe_model(model: Model, layers: Sequence[Layer], feeds: Iterable[tuple[Feed, int]], seed: int) -> Probe:
-    """Random directions at the outputs give, squared, an unbiased estimate of each tensor's gain.
+class Prober:
+    """Random directions at the outputs give, squared, an unbiased estimate of each tensor's gain."""
 
-    Each feed comes with its number of samples.
-    """
-    steps, random = graph_steps(model), torch.Generator().manual_seed(seed)
-    linear = [layer for layer in layers if layer.linear]
-    axes = {t.name: layer.channel_axis for layer in linear for t in (layer.node.inputs[0], layer.node.outputs[0])}
-    parts: dict[str, list[Channels]] = defaultdict(list)
-    float32, sample_bytes = set(), 0.0
-    for feed, count in feeds:
-        values, mask = input_values(model, feed), token_mask(feed)
-        sample_bytes = max(sample_bytes, _forward(steps, values) / count)
+    def __init__(self, model: Model, layers: Sequence[Layer], seed: int) -> None:
+        self._model, self._steps, self._random = model, graph_steps(model), torch.Generator().manual_seed(seed)
+        near_convs = after_convs(model.graph)
+        neighbours = [node for node in model.graph.nodes if any(tensor.name in near_convs for tensor in node.inputs)]
+        self._axes: dict[str, int] = {t.name: 1 for node in neighbours for t in (*node.inputs, *node.outputs)}
+        for layer in layers:
+            if layer.linear:
+                self._axes |= dict.fromkeys((layer.node.inputs[0].name, layer.key), layer.channel_axis)
+        self._parts: dict[str, list[Channels]] = defaultdict(list)
+        self._float32: set[str] = set()
+        self._sample_bytes = 0.0
+
+    def add(self, feed: Feed, samples: int) -> int:
+        """Returns the bytes of all the values that the pass made."""
+        values, mask = input_values(self._model, feed), token_mask(feed)
+        self._sample_bytes = max(self._sample_bytes, _forward(self._steps, values) / samples)
         floats = {name: value for name, value in values.items() if is_float(value) and value.numel()}
-        gradients = _backward(_ends(model, steps, floats), floats, mask, random)
-        for name, value in floats.items():
-            parts[name].append(_measure(value.detach(), gradients[name], axes.get(name, 1), mask, count))
-        float32 |= {name for name, value in floats.items() if value.dtype == torch.float32}
-    return Probe({name: _merge(found) for name, found in parts.items()}, float32, sample_bytes)
+        wanted = {name: value for name, value in floats.items() if name in self._axes}
+        gradients = _backward(_ends(self._model, self._steps, floats), wanted, mask, self._random)
+        for name, value in wanted.items():
+            self._parts[name].append(_measure(value.detach(), gradients[name], self._axes[name], mask, samples))
+        self._float32 |= {name for name, value in wanted.items() if value.dtype == torch.float32}
+        return sum(value.nbytes for value in floats.values())
+
+    def result(self) -> Probe:
+        return Probe({name: _merge(parts) for name, parts in self._parts.items()}, self._float32, self._sample_bytes)
 
 
 def _forward(steps: list[Step], values: dict[str, Value]) -> int:
+    """Returns the most bytes that a walk would hold at a time."""
+
     def admit(made: Mapping[str, Value]) -> int:
         for name, value in made.items():
             values[name] = value.detach().requires_grad_() if is_float(value) and not value.requires_grad else value
@@ -84,16 +100,17 @@ def _forward(steps: list[Step], values: dict[str, Value]) -> int:
 def _ends(model: Model, steps: list[Step], floats: dict[str, Tensor]) -> list[Tensor]:
     """The outputs, and the inputs of nodes that gradients cannot pass."""
     names = [tensor.name for tensor in model.graph.outputs]
-    names += [name for step in steps if not step.on_torch for name in step.reads]
+    names += [name for step in steps if not step.on_torch and step.node.op not in _GUARDS for name in step.reads]
     return [floats[name] for name in dict.fromkeys(names) if name in floats]
 
 
 def _backward(
     ends: list[Tensor], floats: dict[str, Tensor], mask: Array | None, random: torch.Generator
 ) -> dict[str, Tensor | None]:
-    if not ends:
+    if not ends or not floats:
         return dict.fromkeys(floats)
-    weights = (torch.from_numpy(output_weights(end.detach().numpy(), mask)) for end in ends)
+    # The worst end's noise lies between the mean over the ends and the sum.
+    weights = (torch.from_numpy(output_weights(end.detach().numpy(), mask)) / len(ends) ** 0.25 for end in ends)
     directions = [
         torch.randn(e.shape, generator=random).mul_(w).to(e.dtype) for e, w in zip(ends, weights, strict=True)
     ]

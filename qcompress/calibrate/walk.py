@@ -17,7 +17,16 @@ from qcompress.data.dataset import Feed
 from qcompress.data.padding import token_mask
 from qcompress.engine.steps import Step, Value, graph_steps, input_values
 from qcompress.errors import UserError
-from qcompress.model.graph import Model, node_key, optional_input, output_names, sole_reader, standard_op, values_of
+from qcompress.model.graph import (
+    RANDOM_OPS,
+    Model,
+    node_key,
+    optional_input,
+    output_names,
+    sole_reader,
+    standard_op,
+    values_of,
+)
 from qcompress.model.layers import Layer
 from qcompress.plan import Array, Plan, Range, Use, Weight
 from qcompress.progress import Progress, track
@@ -60,15 +69,17 @@ class Walk:
         return Plan(self._weights, self._uses, self._ranges, integer_nodes)
 
     def _advance(self, step: Step, layers: list[Layer]) -> None:
-        inputs, targets = self._quantized_inputs(step), []
+        inputs, targets, is_random = self._quantized_inputs(step), [], step.node.op in RANDOM_OPS
         for exact, values in zip(self._exact, inputs, strict=True):
             exact.update(step.run(exact))
-            if layers and layers[0].linear:
-                # Where shapes depend on values the two networks can part, and the float layer is the next best guide.
-                paired = exact[step.reads[0]].shape == values[step.reads[0]].shape
+            if is_random or (layers and layers[0].linear):
+                # Where shapes depend on values the two networks can part, and the float node is the next best guide.
+                paired = all(exact[name].shape == values[name].shape for name in step.reads[:1])
                 targets.append((exact if paired else step.run(values))[step.key])
             _free(exact, step)
-        if targets:
+        if is_random:  # Both networks get the same draws, or the later layers would be fitted to chance.
+            outputs = [{step.key: target} for target in targets]
+        elif targets:
             outputs = self._run_layer(step, layers[0], inputs, targets)
         else:
             weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer)) for layer in layers}

@@ -4,9 +4,7 @@ import click
 
 import qcompress
 from qcompress.cli import options
-from qcompress.cli.options import PATH
-
-GATE_MISSED = 1
+from qcompress.cli.options import GATE_MISSED, PATH
 
 
 @click.command()

@@ -10,6 +10,7 @@ from qcompress.choices import Format, Preprocess
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+GATE_MISSED = 1
 PATH = click.Path(readable=False)
 """The library checks paths, so that Python callers get the same messages."""
 

@@ -5,7 +5,7 @@ import click
 import qcompress
 from qcompress.choices import ActBits, Method, Rounding
 from qcompress.cli import options
-from qcompress.cli.options import PATH, one_of
+from qcompress.cli.options import GATE_MISSED, PATH, one_of
 
 
 @click.command()
@@ -35,3 +35,5 @@ def quantize(as_json: bool, **arguments: Any) -> None:
     with render.progress_display() as progress:
         summary = qcompress.quantize(**arguments, progress=progress)
     render.show(summary, render.summary_rows, as_json)
+    if summary.comparison and summary.comparison.not_finite:
+        raise click.exceptions.Exit(GATE_MISSED)

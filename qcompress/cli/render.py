@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Row = tuple[str, str]
 
-_COLOURS = {"Passed": "green", "Failed": "red", "Fault": "red", "Note": "yellow"}
+_COLOURS = {"Passed": "green", "Failed": "red", "Differs": "red", "Note": "yellow"}
 _LOG_LINES = 4
 _OUTPUTS_SHOWN = 4
 
@@ -109,8 +109,10 @@ def _comparison_rows(comparison: "Comparison") -> Iterator[Row]:
         yield "Agreement", f"{comparison.agreement:.2f}%"
     for name, decibels in sorted(comparison.sqnr.items(), key=lambda item: item[1])[:_OUTPUTS_SHOWN]:
         yield "SQNR", f"{decibels:.1f} dB at {name!r}"
-    for fault in comparison.faults:
-        yield "Fault", fault
+    if comparison.not_finite:
+        yield "Failed", f"NaN or infinity appears in {listed(comparison.not_finite)}"
+    if comparison.reshaped:
+        yield "Differs", f"the shape or type of {listed(comparison.reshaped)} is not always the same"
 
 
 def _sizes(before: int, after: int) -> str:

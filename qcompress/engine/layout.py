@@ -82,7 +82,8 @@ def slice_(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, 
     require(steps is None or (steps > 0).all())
     index = [slice(None)] * x.ndim
     for place, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
-        index[axis] = slice(int(starts[place]), int(ends[place]), None if steps is None else int(steps[place]))
+        wanted = slice(int(starts[place]), int(ends[place]), None if steps is None else int(steps[place]))
+        index[axis] = slice(*wanted.indices(x.shape[axis]))
     return x[tuple(index)]
 
 

@@ -11,6 +11,8 @@ import onnx_graphsurgeon as gs
 
 from qcompress.plan import Array
 
+RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+
 
 @dataclass(frozen=True)
 class Model:
@@ -88,6 +90,13 @@ def expose_constants(proto: onnx.ModelProto, names: Collection[str]) -> None:
                 exposed.append(graph.initializer.pop(index))
     proto.graph.initializer.extend(exposed)
     proto.graph.input.extend(onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in exposed)
+
+
+def seed_random_ops(top: onnx.GraphProto) -> None:
+    """For the graphs that calibration runs. onnxruntime would seed them from the clock."""
+    for node in (node for graph in proto_graphs(top) for node in graph.node if node.op_type in RANDOM_OPS):
+        if not any(attribute.name == "seed" for attribute in node.attribute):
+            node.attribute.append(onnx.helper.make_attribute("seed", 1.0))
 
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

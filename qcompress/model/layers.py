@@ -23,6 +23,7 @@ from qcompress.plan import Array, View
 NOTABLE_SIZE = 2048
 """Smaller constants are not worth a mention, nor worth treating as an embedding."""
 
+_LONG_ROW = 32
 _PRODUCTS = ("Gemm", "MatMul", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
 
 
@@ -65,16 +66,8 @@ class Layer:
 
     @property
     def is_lookup(self) -> bool:
-        return self.node.op in ("Gather", "EmbedLayerNormalization")
-
-    @property
-    def is_row_lookup(self) -> bool:
-        return bool(
-            self.node.op == "Gather"
-            and self.view.row_axes == (0,)
-            and len(self.view.shape) == 2
-            and self.node.attrs.get("axis", 0) == 0
-        )
+        """Whether the weight's values pass on as they are, and not into sums."""
+        return self.node.op in ("Gather", "EmbedLayerNormalization", "Add")
 
     @property
     def input_channels(self) -> int:
@@ -83,6 +76,13 @@ class Layer:
 
     def matrices(self) -> Array:
         return self.view.matrices(values_of(self.weight)).astype(np.float32)
+
+
+def is_row_lookup(node: gs.Node) -> bool:
+    """Whether a node gathers whole rows of a float matrix."""
+    if standard_op(node) != "Gather" or node.attrs.get("axis", 0) != 0:
+        return False
+    return is_float_constant(node.inputs[0]) and len(node.inputs[0].shape) == 2
 
 
 def find_layers(graph: gs.Graph) -> list[Layer]:
@@ -129,7 +129,17 @@ def _row_axes(node: gs.Node, slot: int, shape: tuple[int, ...]) -> tuple[int, ..
             return (0,)
         case "Gather", 0 if math.prod(shape) >= NOTABLE_SIZE:
             return (node.attrs.get("axis", 0) % rank,)
+        case "Add", _ if _is_position_table(node.inputs[slot]):
+            return tuple(range(rank - 1))
     return ()
+
+
+def _is_position_table(tensor: gs.Constant) -> bool:
+    """Unlike a mask, it has many different values, and unlike a detector's anchors, long rows."""
+    values = values_of(tensor)
+    if values.shape[-1] < _LONG_ROW or values.size < max(NOTABLE_SIZE, 4 * values.shape[-1]):
+        return False
+    return bool(np.abs(values).max() < 1e3 and len(np.unique(values.flat[: NOTABLE_SIZE * 16])) > NOTABLE_SIZE / 4)
 
 
 def _einsum_row_axes(equation: str, slot: int, rank: int) -> tuple[int, ...]:
@@ -162,7 +172,7 @@ def check_finite(layers: list[Layer], where: str) -> None:
 
 
 def other_float_constants(graph: gs.Graph, layers: list[Layer]) -> list[gs.Constant]:
-    """Large float constants that are the weight of no layer."""
+    """Float constants that are the weight of no layer, and too large for a bias."""
     weights = {layer.weight_name for layer in layers}
-    large = (tensor for tensor in constants(graph) if math.prod(tensor.shape) >= NOTABLE_SIZE)
-    return [tensor for tensor in large if is_float_constant(tensor) and tensor.name not in weights]
+    others = [tensor for tensor in constants(graph) if is_float_constant(tensor) and tensor.name not in weights]
+    return [t for t in others if math.prod(t.shape) >= NOTABLE_SIZE * (1 if len(t.shape) > 1 else 32)]

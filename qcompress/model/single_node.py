@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 import onnxruntime as ort
 from onnx import helper
 
-from qcompress.model.graph import all_graphs
+from qcompress.model.graph import all_graphs, seed_random_ops
 from qcompress.verify.session import open_session
 
 
@@ -40,6 +40,7 @@ class NodeRunner:
     def _model(self, feed: Mapping[str, Any], outputs: list[str]) -> onnx.ModelProto:
         graph = gs.export_onnx(gs.Graph([self._node]), do_type_check=False).graph
         graph.ClearField("value_info")
+        seed_random_ops(graph)
         graph.input.extend(_value_info(name, value) for name, value in feed.items())
         graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
         return helper.make_model(graph, opset_imports=self._header.opset_import, ir_version=self._header.ir_version)

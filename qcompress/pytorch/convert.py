@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from qcompress.errors import UserError
 from qcompress.model.graph import proto_graphs
 from qcompress.model.load import ModelFile
 from qcompress.model.sources import ModelSource, TorchOptions
-from qcompress.pytorch.inputs import TorchInput, parameter_names, parse_inputs
+from qcompress.pytorch.inputs import FREE_SIZES, TorchInput, parameter_names, parse_inputs
 from qcompress.pytorch.load import load_module, users_code
 from qcompress.verify.session import open_session
 
@@ -98,8 +99,7 @@ def _from_program(program: torch.export.ExportedProgram, name: str) -> onnx.Mode
 def _from_module(module: torch.nn.Module, inputs: list[TorchInput], name: str) -> onnx.ModelProto:
     """A batch of 1 becomes free where the module allows it."""
     flat = _Flat(module, inputs).eval()
-    with users_code(f"Running {name}", "Check --input-shape."), torch.no_grad():
-        outputs = list(flat.named_outputs(*(spec.example(0) for spec in inputs)))
+    inputs, outputs = _first_run(flat, inputs, name)
     if not outputs:
         raise UserError(f"{name} returns no tensor. Wrap it in a module that does.")
     freed = [spec.with_free_batch() for spec in inputs]
@@ -113,6 +113,19 @@ def _from_module(module: torch.nn.Module, inputs: list[TorchInput], name: str) -
             except UserError as failure:
                 failures.append(failure)
     raise failures[-1]
+
+
+def _first_run(flat: _Flat, inputs: list[TorchInput], name: str) -> tuple[list[TorchInput], list[str]]:
+    """The inputs at free sizes that the module takes, and its outputs' names."""
+    failures = []
+    for size in FREE_SIZES:
+        sized = [replace(spec, free_size=size) for spec in inputs]
+        try:
+            with users_code(f"Running {name}", "Check --input-shape."), torch.no_grad():
+                return sized, list(flat.named_outputs(*(spec.example(0) for spec in sized)))
+        except UserError as failure:
+            failures.append(failure)
+    raise failures[0]
 
 
 Exporter = Callable[[_Flat, list[TorchInput], list[str]], onnx.ModelProto]

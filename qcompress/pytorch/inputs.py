@@ -12,10 +12,10 @@ from qcompress.errors import UserError, listed
 from qcompress.model.sources import InputShapes
 
 BATCH = "N"
-MAX_EXAMPLE_VALUES = 1 << 30
+MAX_EXAMPLE_VALUES = 1 << 27
 _SPEC = re.compile(r"(?:(?P<name>[^=]+)=)?[\[(]?(?P<sizes>[\w,\s]*?)[\])]?(?::(?P<type>\w+))?")
-_TRIAL_SIZES = {True: (2, 3), False: (64, 96)}
-"""For the batch and for any other free axis: the size to export at, and another to check at."""
+FREE_SIZES = (64, 256, 16000)
+"""What a free axis other than the batch is exported at: the first that the module takes."""
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,20 @@ class TorchInput:
     name: str
     sizes: tuple[int | str, ...]
     dtype: torch.dtype
+    free_size: int = FREE_SIZES[0]
 
     @property
     def free_axes(self) -> dict[int, str]:
         return {axis: size for axis, size in enumerate(self.sizes) if isinstance(size, str)}
 
     def example(self, trial: int) -> Tensor:
-        shape = [s if isinstance(s, int) else _TRIAL_SIZES[not axis][trial] for axis, s in enumerate(self.sizes)]
+        """Trial 0 is to export with. Trial 1 has other values and free sizes, to check with."""
+        free = [(self.free_size if axis else 2) * (2 + trial) // 2 for axis in range(len(self.sizes))]
+        shape = [size if isinstance(size, int) else other for size, other in zip(self.sizes, free, strict=True)]
         if torch.Size(shape).numel() > MAX_EXAMPLE_VALUES:
-            raise UserError(f"The input {self.name!r} would hold over a billion values. Check --input-shape.")
+            raise UserError(
+                f"The input {self.name!r} would hold over {MAX_EXAMPLE_VALUES:,} values. Check --input-shape."
+            )
         values = torch.rand(shape, generator=torch.Generator().manual_seed(trial))
         # Zeros and ones are valid as indices and as masks. A mask's first place stays open.
         return values.to(self.dtype) if self.dtype.is_floating_point else _first_set(values < 0.8).to(self.dtype)

@@ -76,7 +76,7 @@ def _build(module: str, function: str) -> object:
             names = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
         if not callable(names.get(function)):
             raise UserError(f"{module} has no function or class {function!r}. {_FACTORY_ADVICE}")
-        with users_code(f"Calling {function}()", "It must build the model without arguments."):
+        with users_code(f"Calling {function}()", "Check that it builds the model, without arguments."):
             return names[function]()
     finally:
         sys.path.remove(folder)

@@ -18,10 +18,12 @@ _ROWS_TESTED = 64
 
 def least_bits(layer: Layer, bits: int, sensitivity: float) -> int:
     """A fragile weight keeps its lead over the others at every requested width."""
+    if layer.node.op == "Add":  # A table of positions is small, and could be a table of anything.
+        return 8
     matrices = layer.matrices()
     rows = matrices.reshape(-1, matrices.shape[2])
     rows = rows[:: -(-len(rows) // _ROWS_TESTED)]
-    if rows.shape[1] >= _MIN_FILTER_LENGTH and layer.node.op != "Gather" and _is_filter_bank(rows[rows.any(1)]):
+    if rows.shape[1] >= _MIN_FILTER_LENGTH and not layer.is_lookup and _is_filter_bank(rows[rows.any(1)]):
         return _FILTER_BANK_BITS
     lead = math.ceil(math.log(max(sensitivity / 4**4 / RUINOUS_NOISE, 1), 4))
     # One bit has no code to spare for zero.

@@ -10,7 +10,7 @@ import torch
 from qcompress.calibrate.probe import Probe
 from qcompress.data.dataset import Feed
 from qcompress.data.padding import token_mask
-from qcompress.model.graph import Model, export_model, expose_constants, values_of
+from qcompress.model.graph import Model, export_model, expose_constants, seed_random_ops, values_of
 from qcompress.model.layers import Layer
 from qcompress.plan import Array
 from qcompress.verify.balance import output_weights
@@ -59,6 +59,7 @@ def shake_weights(model: Model, layers: Sequence[Layer], feeds: Sequence[Feed], 
         return {}
     proto = export_model(model)
     expose_constants(proto, shaken.keys())
+    seed_random_ops(proto.graph)
     session, random = open_session(proto.SerializeToString(), optimize=False), np.random.default_rng(seed)
     expected = [session.run(None, feed) for feed in feeds]
     sensitivities = {}

@@ -68,8 +68,9 @@ def diff(
         )
     dataset = open_dataset(data, model_inputs(files[0].proto), DataOptions.of(**reading))
     comparison = compare(before, after, dataset, progress)
-    gates = () if comparison.faults else tuple(_gates(comparison, max_drop, min_agreement, min_sqnr))
-    passed = not comparison.faults and all(gate.passed for gate in gates)
+    broken = bool(comparison.not_finite or comparison.reshaped)
+    gates = () if broken else tuple(_gates(comparison, max_drop, min_agreement, min_sqnr))
+    passed = not broken and all(gate.passed for gate in gates)
     return Diff(before.name, after.name, files[0].size, files[1].size, comparison, gates, passed)
 
 

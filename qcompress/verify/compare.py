@@ -29,8 +29,10 @@ class Comparison(Struct, frozen=True):
     reference_top1: float | None
     candidate_top1: float | None
     drop: float | None
-    faults: tuple[str, ...]
-    """What no tolerance excuses: a new NaN or infinity, or a changed shape or type."""
+    not_finite: tuple[str, ...]
+    """The outputs that hold NaN or infinity where the reference does not."""
+    reshaped: tuple[str, ...]
+    """The outputs whose shape or type differs on some batch. Those batches count toward no figure."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,16 @@ class NamedSession:
 class _Tally:
     signal: dict[str, float] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
-    faults: dict[str, None] = field(default_factory=dict)
+    not_finite: set[str] = field(default_factory=set)
+    reshaped: set[str] = field(default_factory=set)
 
     def add(self, name: str, expected: Array, actual: object, mask: Array | None) -> None:
         if not isinstance(actual, np.ndarray) or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
-            self.faults[f"output {name!r} changed its shape or type"] = None
+            self.reshaped.add(name)
         elif expected.dtype.kind in "fiub":
             finite = np.isfinite(expected)
             if not np.isfinite(actual[finite]).all():
-                self.faults[f"output {name!r} holds NaN or infinity where the reference does not"] = None
+                self.not_finite.add(name)
                 finite &= np.isfinite(actual)
             if (real := real_rows(mask, expected.shape)) is not None:
                 finite &= real[..., None]
@@ -95,7 +98,8 @@ def compare(reference: NamedSession, candidate: NamedSession, data: Dataset, pro
         if labels is not None:
             before, after = _percent(wanted == labels), _percent(given == labels)
             drop = 100 * int((wanted == labels).sum() - (given == labels).sum()) / len(labels)
-    return Comparison(len(data), tally.sqnr(), agreement, before, after, drop, tuple(tally.faults))
+    not_finite, reshaped = tuple(sorted(tally.not_finite)), tuple(sorted(tally.reshaped))
+    return Comparison(len(data), tally.sqnr(), agreement, before, after, drop, not_finite, reshaped)
 
 
 def _joined(parts: Sequence[Array | None]) -> Array | None:
