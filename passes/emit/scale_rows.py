@@ -11,7 +11,7 @@ def scale_rows(wiring: Wiring) -> None:
     """Quantize each row of a dynamic MatMul's input by its own peak, so that no sample depends on its batch.
 
     before:  x ----------------------------------------> MatMul ---------->
-    after:   x --> Div(s) --> Quantize --> Dequantize --> MatMul --> Mul(s)      s = max(abs(row)) / 127
+    after:   x --> Div(s) --> Quantize --> Dequantize --> MatMul --> Mul(s)      s = max(abs(row))
 
     A Gemm's bias moves to an Add at the end. Layers that read the same input share the work.
     """
@@ -30,7 +30,7 @@ def _scaled(wiring: Wiring, tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
     builder = wiring.builder
     scales = builder.once(("row scales", tensor.name), lambda: _row_scales(builder, tensor))
     rows = builder.once(
-        ("rows", tensor.name), lambda: wiring.round_trip(builder.add("Div", tensor, scales), Range(1, 128))
+        ("rows", tensor.name), lambda: wiring.round_trip(builder.add("Div", tensor, scales), Range(1 / ROW_LEVEL, 128))
     )
     return scales, rows
 
@@ -41,5 +41,4 @@ def _row_scales(builder: Builder, tensor: gs.Tensor) -> gs.Tensor:
         peaks = builder.add("ReduceMax", sizes, axes=[-1])
     else:
         peaks = builder.add("ReduceMax", sizes, np.array([-1], np.int64))
-    floored = builder.add("Max", peaks, np.array(ROW_FLOOR, np.float32))
-    return builder.add("Div", floored, np.array(ROW_LEVEL, np.float32))
+    return builder.add("Max", peaks, np.array(ROW_FLOOR, np.float32))
