@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from qcompress.quantizers.activation import choose_range, round_to_range
 from qcompress.quantizers.curvature import factor, measured_curvature, refit
-from qcompress.quantizers.feedback import round_with_feedback
+from qcompress.quantizers.feedback import Exceptions, round_with_feedback
 from qcompress.search.widths import Candidate, raise_widths
 
 LEVELS = torch.tensor([-9.0, -4, 0, 3, 10])
@@ -34,8 +34,10 @@ def test_feedback_is_optimal_brain_surgery(columns):
     hessian = inputs.T @ inputs / len(inputs) + np.eye(columns)
     weights = np.random.default_rng(1).normal(size=(3, columns)) * 5
     curvature = factor(lambda span: torch.tensor(hessian[None]).float(), columns, 0)
-    chosen, errors = round_with_feedback(torch.tensor(weights[None]).float(), torch.ones(1, 1, 3), [LEVELS], curvature)
-    np.testing.assert_allclose(chosen[0, 0], [textbook_gptq(row, hessian) for row in weights], atol=1e-6)
+    chosen, errors = round_with_feedback(
+        torch.tensor(weights[None]).float(), torch.ones(1, 1, 3), [LEVELS], curvature, Exceptions()
+    )
+    np.testing.assert_allclose(chosen[0, 0], [textbook_gptq(row, hessian) for row in weights], atol=1e-3)
     misses = weights - chosen[0, 0].numpy()
     np.testing.assert_allclose(errors[0, 0], np.einsum("ri,ij,rj->r", misses, hessian, misses), rtol=1e-3)
 

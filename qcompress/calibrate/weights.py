@@ -9,8 +9,9 @@ from qcompress.model.layers import Layer
 from qcompress.plan import SAFE_LEVEL, Grid, Outliers, Weight
 from qcompress.quantizers.assumed import assumed_curvature
 from qcompress.quantizers.curvature import Curvature
+from qcompress.quantizers.feedback import Exceptions
 from qcompress.quantizers.fit import Problem, fit_layer
-from qcompress.quantizers.outliers import MAX_BITS, find_outliers, fit_outliers
+from qcompress.quantizers.outliers import MAX_BITS, find_outliers, least_steps
 from qcompress.quantizers.zeros import is_pruned
 from qcompress.settings import Settings
 
@@ -25,7 +26,9 @@ def make_problem(
     zeros = torch.from_numpy(original == 0) if settings.bits > 1 and is_pruned(original) else None
     floor = least_scales(layer) if min_scales is None else min_scales
     limit = SAFE_LEVEL if min_scales is not None and settings.bits < 8 else 127
-    return Problem(weights, curvature, floor, limit, zeros, outliers_of(layer, settings))
+    outliers = outliers_of(layer, settings)
+    steps = None if outliers is None else least_steps(weights, outliers, None if min_scales is None else limit)
+    return Problem(weights, curvature, floor, limit, Exceptions(zeros, outliers, steps))
 
 
 def outliers_of(layer: Layer, settings: Settings) -> Tensor | None:
@@ -40,12 +43,12 @@ def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
     view, fit = layer.view, fit_layer(problem, settings)
     codes = np.ascontiguousarray(view.tensor(fit.codes.to(torch.uint8).numpy()))
     scales, squeeze, outliers = fit.scales, None, None
-    if problem.outliers is not None:
-        limit = SAFE_LEVEL if problem.limit == SAFE_LEVEL else None
-        scales, levels = fit_outliers(problem.weights * problem.outliers, fit.scales, limit)
+    if (mask := problem.exceptions.outliers) is not None and problem.exceptions.least_steps is not None:
+        scales = fit.scales.maximum(problem.exceptions.least_steps)
         squeeze = None if scales.equal(fit.scales) else (fit.scales / scales).flatten().numpy()
-        places = np.flatnonzero(view.tensor(problem.outliers.numpy()))
-        outliers = Outliers(places.astype(np.int32), view.tensor(levels.numpy()).flat[places])
+        places = np.flatnonzero(view.tensor(mask.numpy()))
+        levels = view.tensor((problem.weights / scales[..., None]).numpy()).flat[places]
+        outliers = Outliers(places.astype(np.int32), levels.round().astype(np.int16))
     grid = Grid(fit.codebook.levels.astype(np.int8), scales.flatten().numpy(), squeeze)
     return Weight(view, fit.codebook.method, codes, {settings.bits: grid}, outliers)
 

@@ -4,7 +4,8 @@ Columns are rounded one at a time, the most varying input first. Each aims not a
 best cancels, at the layer's output, the errors of the columns already rounded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,43 +18,61 @@ _CELLS = 516
 """Levels are int8, so the nearest one changes only at half steps: a table of those replaces a search."""
 
 
+@dataclass(frozen=True)
+class Exceptions:
+    """Weights that are not free to take any level. Masks are shaped like the weights, and at most one is given."""
+
+    zeros: Tensor | None = None
+    """These take the level zero, and the others make up for that too."""
+    outliers: Tensor | None = None
+    """These are stored apart, so they add no error and their codes mean nothing."""
+    least_steps: Tensor | None = None
+    """`[groups, rows]`: a row's values are rounded again to multiples of this, where it exceeds the row's scale."""
+
+    def of_rows(self, rows: slice) -> "Exceptions":
+        return Exceptions(*(None if part is None else part[:, rows] for part in vars(self).values()))
+
+
 def round_with_feedback(
-    weights: Tensor,
-    scales: Tensor,
-    codebooks: Sequence[Tensor],
-    curvature: Curvature,
-    pruned: Tensor | None = None,
-    apart: Tensor | None = None,
+    weights: Tensor, scales: Tensor, codebooks: Sequence[Tensor], curvature: Curvature, exceptions: Exceptions
 ) -> tuple[Tensor, Tensor]:
     """Round `weights [groups, rows, columns]` once for each codebook, with `scales [groups, codebooks, rows]`.
 
-    Weights marked in `pruned` take the level zero, and the others make up for that too. Those marked
-    `apart` add no error.
     Returns the chosen levels `[groups, codebooks, rows, columns]`, and each row's output error, shaped like `scales`.
     """
     groups, trials, rows = scales.shape
     # The work is in half steps, shifted so that a value's integer part is its place in one table for all codebooks.
-    zeros = torch.arange(trials) * _CELLS + _CELLS / 2
-    cells = (torch.arange(_CELLS) - _CELLS / 2 + 0.5) / 2
-    table = torch.cat(
-        [2 * levels[nearest_codes(cells, levels)] + z for levels, z in zip(codebooks, zeros, strict=True)]
-    )
-    zeros, factors = zeros.repeat_interleave(rows), (2 / scales).flatten(1)[:, None]
+    zeros = (torch.arange(trials) * _CELLS + _CELLS / 2).repeat_interleave(rows)
+    factors, snap = (2 / scales).flatten(1)[:, None], _snapper(codebooks, zeros, scales, exceptions.least_steps)
+    held = exceptions.zeros if exceptions.outliers is None else exceptions.outliers
     chosen, errors = weights.new_empty(groups, trials * rows, weights.shape[2]), torch.zeros(groups, trials * rows)
     for block in curvature:
         exact = (block.take(weights).mT.repeat(1, 1, trials) * factors).add_(zeros)
-        held, free = pruned if apart is None else apart, torch.ones(1, exact.shape[1], 1)
-        if held is not None:
-            free = ~block.take(held).mT.repeat(1, 1, trials)
-        if apart is not None:
-            exact = exact.where(free, table[zeros.long()])  # Held on the level that it aims at, it cannot miss.
-        rounded, error = _round_block(exact, block.lower, table, zeros, free * (_CELLS / 2 - 1))
+        free = torch.ones(1, exact.shape[1], 1) if held is None else ~block.take(held).mT.repeat(1, 1, trials)
+        if exceptions.outliers is not None:
+            exact = exact.where(free, snap(zeros.expand_as(factors)))  # Set to where it is held, it cannot miss.
+        rounded, error = _round_block(exact, block.lower, snap, zeros, free * (_CELLS / 2 - 1))
         block.put(chosen, rounded.sub_(zeros).div_(2).mT)
         errors += error
     return chosen.unflatten(1, (trials, rows)), errors.view_as(scales) * (scales / 2).square()
 
 
-def _round_block(exact: Tensor, lower: Tensor, table: Tensor, zeros: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+def _snapper(
+    codebooks: Sequence[Tensor], zeros: Tensor, scales: Tensor, least_steps: Tensor | None
+) -> Callable[[Tensor], Tensor]:
+    """From aims to the values that the file will hold."""
+    cells = (torch.arange(_CELLS) - _CELLS / 2 + 0.5) / 2
+    table = torch.cat([2 * levels[nearest_codes(cells, levels)] for levels in codebooks])
+    if least_steps is None:
+        shifted = table + zeros.unique().repeat_interleave(_CELLS)
+        return lambda aims: shifted.take(aims.long())
+    steps = 2 * (least_steps[:, None] / scales).clamp(min=1).flatten(1)[:, None]
+    return lambda aims: torch.addcmul(zeros, table.take(aims.long()).div_(steps).round_(), steps)
+
+
+def _round_block(
+    exact: Tensor, lower: Tensor, snap: Callable[[Tensor], Tensor], zeros: Tensor, reach: Tensor
+) -> tuple[Tensor, Tensor]:
     """`exact` is `[groups, columns, rows]`. Columns go from last to first. No aim lies beyond `reach` of zero."""
     pivots = lower.diagonal(dim1=1, dim2=2)
     misses, error = torch.zeros_like(exact), torch.zeros_like(exact[:, 0])
@@ -63,10 +82,9 @@ def _round_block(exact: Tensor, lower: Tensor, table: Tensor, zeros: Tensor, rea
         width = shares.shape[1]
         aims = torch.baddbmm(exact[:, strip], shares[:, :, width:], misses[:, end:])
         # Columns yet to come have missed by nothing, so each step can take the strip's whole product.
-        done = misses[:, strip]
-        bounds = zeros - reach[:, strip], zeros + reach[:, strip]
+        done, bounds = misses[:, strip], (zeros - reach[:, strip], zeros + reach[:, strip])
         parts = (aims, shares[:, :, :width].contiguous(), exact[:, strip], done, *bounds)
         for aim, share, wanted, miss, low, high in reversed(list(zip(*(p.split(1, 1) for p in parts), strict=True))):
-            torch.sub(wanted, table.take(aim.baddbmm_(share, done).clamp(low, high).long()), out=miss)
+            torch.sub(wanted, snap(aim.baddbmm_(share, done).clamp(low, high)), out=miss)
         error += (aims.sub_(exact[:, strip]).add_(done) * pivots[:, strip, None]).square_().sum(1)
-    return exact.sub_(misses).round_(), error
+    return exact.sub_(misses), error

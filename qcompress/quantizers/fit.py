@@ -9,7 +9,7 @@ from torch import Tensor
 from qcompress.plan import Array
 from qcompress.quantizers.codebook import Codebook, integer_codebook, on_integers
 from qcompress.quantizers.curvature import Curvature, importance
-from qcompress.quantizers.feedback import round_with_feedback
+from qcompress.quantizers.feedback import Exceptions, round_with_feedback
 from qcompress.quantizers.kmeans import kmeans_levels
 from qcompress.quantizers.scales import RowHistograms, nearest_codes
 from qcompress.quantizers.uniform import uniform_codebooks
@@ -35,10 +35,7 @@ class Problem:
     """`[groups, rows]`"""
     limit: int
     """The largest size of a level."""
-    zeros: Tensor | None = None
-    """True for the weights that must be exactly zero."""
-    outliers: Tensor | None = None
-    """True for the weights that are stored apart, whose codes mean nothing."""
+    exceptions: Exceptions
 
 
 @dataclass(frozen=True)
@@ -49,15 +46,16 @@ class Fit:
 
 
 def fit_layer(problem: Problem, settings: Settings) -> Fit:
-    weights = problem.weights if problem.outliers is None else problem.weights * ~problem.outliers
+    zeros, outliers = problem.exceptions.zeros, problem.exceptions.outliers
+    weights = problem.weights if outliers is None else problem.weights * ~outliers
     norms = _rows(weights, settings).square().mean(-1, keepdim=True).sqrt()
     normalized = (weights / norms.clamp(min=torch.finfo(torch.float32).tiny)).numpy()
-    if settings.method == "wq" and settings.rounding == "nearest" and problem.zeros is None:
+    if settings.method == "wq" and settings.rounding == "nearest" and zeros is None:
         return _paper_wq(problem, normalized, norms[..., 0], settings)
-    if problem.zeros is None:
+    if zeros is None:
         codebooks = _codebooks(_live_sample(normalized), settings, problem.limit)
     else:
-        survivors = normalized[~problem.zeros.numpy()][None]
+        survivors = normalized[~zeros.numpy()][None]
         codebooks = [with_zero(b, settings.bits) for b in _codebooks(_live_sample(survivors), settings, problem.limit)]
     costs = torch.ones(1, 1, 1) if problem.curvature is None else importance(problem.curvature)
     histograms = RowHistograms(_rows(weights, settings), _rows(costs.expand_as(weights), settings))
@@ -125,16 +123,16 @@ def _round_best(
     books = [book for book, _ in trials for _ in STRETCHES]
     scales = torch.stack([scale * stretch for _, scale in trials for stretch in STRETCHES], 1)
     scales = scales.maximum(problem.min_scales[:, None])
-    masks = (None if mask is None else mask[:, some] for mask in (problem.zeros, problem.outliers))
-    _, errors = round_with_feedback(weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature, *masks)
+    exceptions = problem.exceptions.of_rows(some)
+    _, errors = round_with_feedback(
+        weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature, exceptions
+    )
     winner = int(errors.sum((0, 2)).argmin())
     levels = _levels(books[winner])
     # Rounding is partly luck, so each row keeps the best of a few scales around the winner's.
     nudges = torch.tensor(NUDGES if settings.scales == "channel" else (1.0,))
     scales = (scales[:, winner, None] * nudges[:, None]).maximum(problem.min_scales[:, None])
-    chosen, errors = round_with_feedback(
-        weights, scales, [levels] * len(nudges), curvature, problem.zeros, problem.outliers
-    )
+    chosen, errors = round_with_feedback(weights, scales, [levels] * len(nudges), curvature, problem.exceptions)
     best = errors.argmin(1, keepdim=True)
     chosen = chosen.take_along_dim(best[..., None], 1)[:, 0]
     return Fit(books[winner], nearest_codes(chosen, levels), scales.take_along_dim(best, 1)[:, 0])

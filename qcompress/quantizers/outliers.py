@@ -31,10 +31,6 @@ def find_outliers(weights: Tensor) -> Tensor | None:
     return mask if mask.any() else None
 
 
-def fit_outliers(values: Tensor, scales: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
-    """Scales whose integers reach each row's outliers, and those integers. `values` is zero elsewhere.
-
-    An int8 kernel sets a `limit`, which coarsens the rows with far outliers.
-    """
-    widened = scales.maximum(values.abs().amax(2) / (limit or _MAX_LEVEL))
-    return widened, (values / widened[..., None]).round_().to(torch.int16)
+def least_steps(weights: Tensor, outliers: Tensor, limit: int | None) -> Tensor:
+    """For each row, the finest step at which an integer reaches its outliers. An int8 kernel sets a `limit`."""
+    return (weights * outliers).abs_().amax(2) / (limit or _MAX_LEVEL)
