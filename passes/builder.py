@@ -64,6 +64,13 @@ def set_bias(node: gs.Node, bias: gs.Tensor) -> None:
         node.inputs.append(bias)
 
 
+def redirect_readers(old: gs.Tensor, new: gs.Tensor) -> None:
+    for reader in list(old.outputs):
+        for slot, tensor in enumerate(reader.inputs):
+            if tensor is old:
+                reader.inputs[slot] = new
+
+
 def disconnect(node: gs.Node) -> None:
     """Cut a node out, for the next `tidy` to delete."""
     node.inputs.clear()

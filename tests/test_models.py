@@ -234,6 +234,23 @@ def a_huge_column_for_a_tiny_feature(net):
 
 
 @case
+def raw_features_that_span_many_orders(net):
+    sizes = np.geomspace(1e-3, 1e5, 64, dtype=np.float32)
+    x = net.input("x", "N", 64, make=lambda size: net.random.normal(size=size).astype(np.float32) * sizes)
+    return net.model(net.MatMul(x, net.normal(64, 48) / sizes[:, None]))
+
+
+@case
+def bfloat16_weights_split_in_two_and_nodes_out_of_order(net):
+    stored_as = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+    halves = net.Split(net.Cast(net.Identity(net.normal(64, 96).astype(stored_as)), to=1), axis=1, outputs=2)
+    x = net.input("x", "N", 64)
+    product = net.Add(*(net.MatMul(x, half) for half in halves))
+    net.nodes.reverse()
+    return net.model(product)
+
+
+@case
 def partly_quantized(net):
     grid = np.float32(0.03), np.uint8(128)
     x = net.DequantizeLinear(net.QuantizeLinear(image(net), *grid), *grid)

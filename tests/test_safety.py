@@ -129,15 +129,48 @@ def test_a_model_that_draws_random_numbers_is_fitted_well_and_repeatably(tmp_pat
     assert sqnr(weight, planned.dequantize()) > 30
 
 
+TABLES = {
+    "mask": np.where(np.tri(64), 0, -np.inf),
+    "indices": np.arange(64 * 64).reshape(64, 64) % 500,
+    "anchors": np.linspace(0, 1, 4000).reshape(-1, 4),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_that_is_no_embedding_stays_exact_and_is_listed(name, tmp_path):
+    net = Net()
+    ids = net.input("ids", "N", 5, make=lambda size: net.random.integers(64, size=size))
+    table = net.constant(TABLES[name].astype(np.float32), name)
+    path, feed = save(net.model(net.Gather(table, ids), net.Gather(net.normal(64, 64), ids)), tmp_path), net.data(9)
+    summary = qcompress.quantize(path)
+    assert [left.name for left in summary.left_in_float] == [name]
+    np.testing.assert_array_equal(run(summary.output, feed)[0], run(path, feed)[0])
+
+
+def test_a_model_without_shapes_or_a_name_and_with_a_sequence_output(tmp_path, capfd):
+    net = Net()
+    model = net.model(product := net.MatMul(net.input("x", "N", 64), net.normal(64, 64)))
+    model.graph.node.append(helper.make_node("SequenceConstruct", [product], ["list"]))
+    model.graph.output.append(helper.make_tensor_sequence_value_info("list", 1, None))
+    model.graph.ClearField("name")
+    for value in (model.graph.input[0], model.graph.output[0]):
+        value.type.tensor_type.ClearField("shape")
+    assert qcompress.quantize(save(model, tmp_path), data=net.data(99)).comparison.sqnr[product] > 15
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_tied_weight_is_stored_once(tmp_path):
     net = Net()
-    weight, x = net.constant(net.normal(256, 256)), net.input("x", "N", 256)
+    weight, x = net.constant(values := net.normal(256, 256)), net.input("x", "N", 256)
     branch = Net(prefix="inner")
     body = branch.graph(branch.MatMul(x, weight))
     inside = net.If(net.Greater(net.ReduceMax(x, keepdims=0), np.float32(0)), then_branch=body, else_branch=body)
-    path = save(net.model(net.MatMul(net.MatMul(inside, weight), net.Transpose(weight))), tmp_path)
+    copies = net.MatMul(net.MatMul(inside, values.copy()), values.T.copy())
+    path = save(net.model(net.MatMul(net.MatMul(copies, weight), net.Transpose(weight))), tmp_path)
     result = onnx.load(qcompress.quantize(path).output)
     assert [len(tensor.raw_data) for tensor in stored(result.graph) if len(tensor.raw_data) > 2000] == [256 * 128]
+    feed = net.data(8)
+    assert sqnr(run(path, feed)[0], run(result, feed)[0]) > 8
 
 
 def test_external_data_and_a_fixed_batch(tmp_path):

@@ -7,10 +7,12 @@ from qcompress.passes.prepare.fold_affine import fold_affine
 from qcompress.passes.prepare.fold_constants import fold_constants
 from qcompress.passes.prepare.fold_gemm_factors import fold_gemm_factors
 from qcompress.passes.prepare.lift_constants import lift_constants
+from qcompress.passes.prepare.merge_copies import merge_copies
 
 
 def prepare(model: Model) -> None:
-    for rewrite in (lift_constants, fold_constants, fold_gemm_factors, fold_affine, centre_embeddings):
+    tidy(model.graph)  # onnxruntime takes nodes in any order.
+    for rewrite in (lift_constants, fold_constants, fold_gemm_factors, fold_affine, merge_copies, centre_embeddings):
         try:
             rewrite(model)
             tidy(model.graph)

@@ -6,11 +6,23 @@ from onnx import TensorProto
 
 from qcompress.model.graph import Model, all_nodes, is_float_constant, output_names, standard_op
 from qcompress.model.single_node import NodeRunner
-from qcompress.passes.builder import Builder
-from qcompress.passes.prepare.lift_constants import replace_with_constant
+from qcompress.passes.builder import Builder, disconnect, redirect_readers
 
-_LAYOUT = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Concat", "Cast", "Pad", "Resize"}
-_FOLDED = _LAYOUT | {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "ReduceL2", "ReduceMean", "ReduceSum"}
+_LAYOUT = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat", "Expand", "Pad"}
+_FOLDED = _LAYOUT | {
+    "Cast",
+    "Resize",
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Neg",
+    "Pow",
+    "Sqrt",
+    "ReduceL2",
+    "ReduceMean",
+    "ReduceSum",
+}
 _SMALL = 256
 _PLAIN_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
 
@@ -26,19 +38,22 @@ def fold_constants(model: Model) -> None:
     """
     builder, outputs = Builder(model.graph), output_names(model.graph)
     for node in all_nodes(model.graph):
-        if standard_op(node) not in _FOLDED or node.outputs[0].name in outputs:
-            continue
         inputs = [tensor for tensor in node.inputs if tensor.name]
+        if standard_op(node) not in _FOLDED or any(tensor.name in outputs for tensor in node.outputs):
+            continue
         if not all(isinstance(tensor, gs.Constant) for tensor in inputs):
             continue
         large = [tensor for tensor in inputs if math.prod(tensor.shape) > _SMALL]
-        if not all(map(is_float_constant, large)) or (node.op == "Cast" and node.attrs["to"] not in _PLAIN_TYPES):
+        floats = all(is_float_constant(t) or (node.op == "Cast" and t.dtype == TensorProto.BFLOAT16) for t in large)
+        if not floats or (node.op == "Cast" and node.attrs["to"] not in _PLAIN_TYPES):
             continue
-        [values] = NodeRunner(node, model.header)({}).values()
+        results = [np.asarray(values) for values in NodeRunner(node, model.header)({}).values()]
         freed = sum(math.prod(tensor.shape) for tensor in large if _only_split_or_read_once(tensor))
-        if values.size <= max(freed, _SMALL):
-            name = large[0].name if len(large) == 1 and len(large[0].outputs) == 1 else builder.name()
-            replace_with_constant(node, gs.Constant(name, np.asarray(values)))
+        if sum(values.size for values in results) <= max(freed, _SMALL):
+            keeps_name = len(large) == len(large[0].outputs) == len(results) == 1 if large else False
+            for tensor, values in zip(node.outputs, results, strict=True):
+                redirect_readers(tensor, gs.Constant(large[0].name if keeps_name else builder.name(), values))
+            disconnect(node)
 
 
 def _only_split_or_read_once(tensor: gs.Constant) -> bool:

@@ -2,7 +2,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from qcompress.model.graph import Model, all_nodes, constants, output_names, standard_op
-from qcompress.passes.builder import Builder, disconnect
+from qcompress.passes.builder import Builder, disconnect, redirect_readers
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -21,7 +21,8 @@ def lift_constants(model: Model) -> None:
             continue
         source = node.inputs[0] if node.op == "Identity" else _value(node)
         if isinstance(source, gs.Constant):
-            replace_with_constant(node, source)
+            redirect_readers(node.outputs[0], source)
+            disconnect(node)
     _rename_clashes(model.graph)
 
 
@@ -33,16 +34,6 @@ def _value(node: gs.Node) -> gs.Constant | None:
         return None
     value.name = node.outputs[0].name
     return value
-
-
-def replace_with_constant(node: gs.Node, constant: gs.Constant) -> None:
-    """Have the readers of a node's only output read `constant`."""
-    [result] = node.outputs
-    for reader in list(result.outputs):
-        for slot, tensor in enumerate(reader.inputs):
-            if tensor is result:
-                reader.inputs[slot] = constant
-    disconnect(node)
 
 
 def _rename_clashes(graph: gs.Graph) -> None:

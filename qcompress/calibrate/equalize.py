@@ -16,6 +16,8 @@ from qcompress.settings import Settings
 
 _BALANCES = torch.tensor([0, 0.125, 0.25])
 _CAPS = torch.logspace(0, -1.5, 25)
+_ROUNDS = 12
+_ORDINARY_SPREAD = 3
 _FLOOR = 0.01
 """A channel that looks silent may still speak, so it counts as having this share of the mean power."""
 
@@ -34,9 +36,8 @@ def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, rea
         if realistic and not probed:
             continue
         factors = _measured_factors(bundle, settings, probe) if realistic else _guessed_factors(bundle)
-        if factors is None:
+        if (factors == 1).all():
             continue
-        factors = (factors / factors.median()).float()
         rescale_channels(builder, bundle, factors.numpy())
         for name in bundle.tensors if probed else ():
             rescaled = name if bundle.makers else bundle.readers[0].node.inputs[0].name
@@ -45,15 +46,26 @@ def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, rea
     tidy(model.graph)
 
 
-def _measured_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Probe) -> Tensor | None:
+def _measured_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Probe) -> Tensor:
+    """One round moves a channel only so far, and a model's raw features can span many orders of magnitude."""
+    factors = torch.ones(bundle.readers[0].input_channels)
+    for _ in range(1 if bundle.makers else _ROUNDS):
+        if (step := _one_round(bundle, factors, settings, probe)) is None:
+            break
+        factors = factors * (step / step.median()).float()
+    return factors
+
+
+def _one_round(bundle: Bundle, applied: Tensor, settings: Mapping[Layer, Settings], probe: Probe) -> Tensor | None:
     """Weights want one balance and ranges another. Try degrees of the first, each with caps on the channels' peaks."""
-    variances = torch.stack([_floored(probe.tensors[layer.node.inputs[0].name].variance) for layer in bundle.readers])
+    seen = {name: probe.tensors[name].rescaled(applied) for name in bundle.tensors}
+    variances = torch.stack([_floored(seen[layer.node.inputs[0].name].variance) for layer in bundle.readers])
     energies = [
         _column_energy(layer, probe.tensors[layer.key].gain) / 4 ** settings[layer].bits for layer in bundle.readers
     ]
-    costs = torch.stack(list(map(_floored, energies))) / variances.shape[1]
+    costs = torch.stack([_floored(energy / applied**2) for energy in energies]) / variances.shape[1]
     # A Relu's input is never stored as uint8.
-    stored = [probe.tensors[name] for name, t in bundle.tensors.items() if any(n.op != "Relu" for n in t.outputs)]
+    stored = [seen[name] for name, t in bundle.tensors.items() if any(n.op != "Relu" for n in t.outputs)]
     peaks = torch.stack([_floored(c.high.maximum(-c.low) ** 2).sqrt() * (1 + (c.low.min() < 0)) for c in stored])
     gains = torch.stack([_floored(channels.gain) for channels in stored])
     balances = ((variances.sum(1) @ costs) / (costs.sum(1) @ variances)) ** _BALANCES[:, None]
@@ -67,12 +79,17 @@ def _measured_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe:
     return trials[noise.argmin()] if noise.min() * least < noise[0] else None
 
 
-def _guessed_factors(bundle: Bundle) -> Tensor | None:
+def _guessed_factors(bundle: Bundle) -> Tensor:
     """Weights far larger or smaller than the other channels' most likely make up for their inputs' size."""
-    energy = _floored(
-        torch.stack([_column_energy(layer, torch.ones(layer.view.rows)) for layer in bundle.readers]).sum(0)
-    )
-    return energy.sqrt() if energy.mean() * energy.reciprocal().mean() > _LEAST_GUESSED_GAIN else None
+    energy = torch.stack([_column_energy(layer, torch.ones(layer.view.rows)) for layer in bundle.readers]).sum(0)
+    # Between Convs, small weights more often belong to a channel that has died.
+    floored = _floored(energy)
+    if not energy.any() or (bundle.makers and floored.mean() * floored.reciprocal().mean() < _LEAST_GUESSED_GAIN):
+        return torch.ones_like(energy)
+    if bundle.makers:
+        return (floored / floored.median()).sqrt().float()
+    sizes = (energy / energy[energy > 0].median()).sqrt().where(energy > 0, 1).clamp(1e-12, 1e12)
+    return sizes / sizes.clamp(1 / _ORDINARY_SPREAD, _ORDINARY_SPREAD)
 
 
 def _column_energy(layer: Layer, gains: Tensor) -> Tensor:

@@ -113,14 +113,9 @@ class Walk:
     def _is_rectified_term(self, tensor: gs.Tensor) -> bool:
         """Whether a tensor goes only into an integer Add, then a Relu. Its range waits for the other term."""
         add = sole_reader(tensor, self._outputs)
-        if (
-            add is None
-            or add.op != "Add"
-            or node_key(add) not in self._placement.reads
-            or tensor.inputs[0].op in MOVING_OPS
-        ):
+        if add is None or add.op != "Add" or tensor.inputs[0].op in MOVING_OPS:
             return False
-        return node_key(add) not in self._placement.writes
+        return node_key(add) in self._placement.reads and node_key(add) not in self._placement.writes
 
     def _round(self, stream: Stream, name: str, grid: Range) -> None:
         self._ranges[name] = grid
@@ -163,10 +158,15 @@ class Walk:
 
     def _skip_drift(self, layer: Layer, sampler: RowSampler) -> Tensor | float:
         """The error on a residual branch that is about to be added to this layer's output."""
-        add = sole_reader(layer.node.outputs[0], self._outputs)
-        if add is None or standard_op(add) != "Add":
-            return 0
-        [skip] = (tensor.name for tensor in add.inputs if tensor.name != layer.key)
+        branch = layer.node.outputs[0]
+        while (add := sole_reader(branch, self._outputs)) and standard_op(add) == "Add":
+            [skip] = (tensor for tensor in add.inputs if tensor is not branch)
+            if not isinstance(skip, gs.Constant):
+                return self._drift(skip.name, layer, sampler)
+            branch = add.outputs[0]  # That was a bias.
+        return 0
+
+    def _drift(self, skip: str, layer: Layer, sampler: RowSampler) -> Tensor | float:
         pairs = list(zip(self._exact, self._quantized, strict=True))
         if not all(skip in q and exact[skip].shape == q[skip].shape == exact[layer.key].shape for exact, q in pairs):
             return 0

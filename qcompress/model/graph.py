@@ -8,8 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.logger import G_LOGGER
 
 from qcompress.plan import Array
+
+G_LOGGER.severity = G_LOGGER.ERROR  # It warns on stdout, about types that it handles well enough.
 
 RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 

@@ -23,7 +23,8 @@ from qcompress.plan import Array, View
 NOTABLE_SIZE = 2048
 """Smaller constants are not worth a mention, nor worth treating as an embedding."""
 
-_LONG_ROW = 32
+_SHORT = 8
+_MASK_VALUE = 1e3
 _PRODUCTS = ("Gemm", "MatMul", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
 
 
@@ -127,19 +128,29 @@ def _row_axes(node: gs.Node, slot: int, shape: tuple[int, ...]) -> tuple[int, ..
             return (0, 1)
         case "com.microsoft.EmbedLayerNormalization", 2 | 3 | 4:
             return (0,)
-        case "Gather", 0 if math.prod(shape) >= NOTABLE_SIZE:
-            return (node.attrs.get("axis", 0) % rank,)
-        case "Add", _ if _is_position_table(node.inputs[slot]):
+        case "Gather", 0 if _is_embedding(node.inputs[0], shape[axis := node.attrs.get("axis", 0) % rank]):
+            return (axis,)
+        case "Add", _ if _is_embedding(node.inputs[slot], math.prod(shape[:-1])) and _is_varied(node.inputs[slot]):
             return tuple(range(rank - 1))
     return ()
 
 
-def _is_position_table(tensor: gs.Constant) -> bool:
-    """Unlike a mask, it has many different values, and unlike a detector's anchors, long rows."""
-    values = values_of(tensor)
-    if values.shape[-1] < _LONG_ROW or values.size < max(NOTABLE_SIZE, 4 * values.shape[-1]):
+def _is_embedding(table: gs.Constant, rows: int) -> bool:
+    """Other tables must stay exact: anchors have short rows, masks huge values, and indices whole ones."""
+    if (size := math.prod(table.shape)) < NOTABLE_SIZE or rows < 2 or size // rows < _SHORT:
         return False
-    return bool(np.abs(values).max() < 1e3 and len(np.unique(values.flat[: NOTABLE_SIZE * 16])) > NOTABLE_SIZE / 4)
+    sample = _sample(table)
+    return not (np.abs(sample) >= _MASK_VALUE).any() and not np.array_equal(sample, sample.round())
+
+
+def _is_varied(table: gs.Constant) -> bool:
+    return len(np.unique(_sample(table))) > NOTABLE_SIZE / 8
+
+
+def _sample(table: gs.Constant) -> Array:
+    values = values_of(table)
+    sample: Array = values.flat[np.random.default_rng(0).integers(values.size, size=NOTABLE_SIZE)]
+    return sample
 
 
 def _einsum_row_axes(equation: str, slot: int, rank: int) -> tuple[int, ...]:

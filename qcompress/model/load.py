@@ -83,6 +83,7 @@ def normalized(file: ModelFile) -> onnx.ModelProto:
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
     _drop_weights_from_inputs(proto)
+    proto.graph.name = proto.graph.name or "main"
     proto.ir_version = max(proto.ir_version, 7)
     return _within_opsets(proto, file.name)
 

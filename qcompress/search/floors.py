@@ -12,7 +12,7 @@ RUINOUS_NOISE = 10 ** (-13.0 / 10)
 """At 4 bits, no one weight may bring the outputs below this signal-to-noise ratio."""
 
 _FILTER_BANK_BITS = 8
-_MIN_FILTER_LENGTH = 32
+_MIN_FILTER_LENGTH, _MAX_FILTER_LENGTH = 32, 8192
 _ROWS_TESTED = 64
 
 
@@ -22,8 +22,10 @@ def least_bits(layer: Layer, bits: int, sensitivity: float) -> int:
         return 8
     matrices = layer.matrices()
     rows = matrices.reshape(-1, matrices.shape[2])
-    rows = rows[:: -(-len(rows) // _ROWS_TESTED)]
-    if rows.shape[1] >= _MIN_FILTER_LENGTH and not layer.is_lookup and _is_filter_bank(rows[rows.any(1)]):
+    rows = rows.T if layer.is_lookup else rows  # A table of rotations has its tones down the columns.
+    rows = rows[:: -(-len(rows) // _ROWS_TESTED), :_MAX_FILTER_LENGTH].astype(np.float64)
+    is_signal = not layer.kernel or layer.view.shape[1] <= 2  # A Conv's row is one signal only if it has one input.
+    if is_signal and rows.shape[1] >= _MIN_FILTER_LENGTH and _is_filter_bank(rows[rows.any(1)]):
         return _FILTER_BANK_BITS
     lead = math.ceil(math.log(max(sensitivity / 4**4 / RUINOUS_NOISE, 1), 4))
     # One bit has no code to spare for zero.
@@ -38,7 +40,8 @@ def _is_filter_bank(rows: Array) -> bool:
     """
     if len(rows) < 8:
         return False
-    spectra = np.sort(np.abs(np.fft.rfft(rows)) ** 2)
-    tonal = np.median(spectra[:, -4:].sum(1) / spectra.sum(1)) > 0.9 and np.median(rows.std(1)) > 0
+    # A mean alone is no tone: learned rows can have one too.
+    spectra = np.sort(np.abs(np.fft.rfft(rows)[:, 1:]) ** 2)
+    tonal = np.median(spectra[:, -4:].sum(1) / (spectra.sum(1) + 1e-20 * np.square(rows).sum(1))) > 0.8
     runs = (np.diff(rows != 0, prepend=False, append=False).sum(1) == 2) & ((rows != 0).mean(1) < 0.5)
     return bool(tonal or (runs.mean() > 0.9 and rows.min() >= 0))

@@ -24,7 +24,7 @@ from qcompress.passes.prepare import prepare
 from qcompress.progress import Progress, silent
 from qcompress.settings import Config, Rule, Settings
 from qcompress.verify.compare import NamedSession
-from qcompress.verify.measure import measure
+from qcompress.verify.measure import check_standard, measure
 from qcompress.verify.session import open_user_model
 from qcompress.verify.summary import Outcome, Summary, summarize
 
@@ -90,6 +90,7 @@ def quantize(
     real = evaluation or calibration
     timed_feed = real.read(real.indices[:1]).feed if real else next(iter(synthetic), None)
     with staged(contents) as drafts:
+        check_standard(drafts[target], file.loadable)
         measured = measure(original, drafts[target], evaluation, timed_feed, progress)
     sizes = {path: len(content) for path, content in contents.items()}
     return summarize(Outcome(file.size, target, archive_target, sizes, prepared, layers, planned, measured))

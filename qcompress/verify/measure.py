@@ -20,10 +20,21 @@ class Measured:
     comparison: Comparison | None
 
 
+def check_standard(path: Path, original: Path | bytes) -> None:
+    """onnxruntime takes some models that onnx's checker does not, such as one without output shapes."""
+    try:
+        onnx.checker.check_model(path)
+    except onnx.checker.ValidationError:
+        try:
+            onnx.checker.check_model(original)
+        except onnx.checker.ValidationError:
+            return
+        raise
+
+
 def measure(
     original: NamedSession, path: Path, data: Dataset | None, timed_feed: Feed | None, progress: Progress
 ) -> Measured:
-    onnx.checker.check_model(path)
     session, kernels = open_and_inspect(path)
     comparison = compare(original, NamedSession("The compressed model", session), data, progress) if data else None
     before, after = (None, None) if timed_feed is None else best_latencies([original.session, session], timed_feed)

@@ -12,6 +12,8 @@ from qcompress.plan import Plan, Planned
 from qcompress.verify.compare import Comparison
 from qcompress.verify.measure import Measured
 
+FEW_SAMPLES = 16
+
 
 class LayerSummary(Struct, frozen=True):
     name: str
@@ -106,6 +108,8 @@ def _notes(outcome: Outcome) -> Iterator[str]:
     planned, kernels = outcome.planned, outcome.measured.kernels
     if outcome.measured.comparison is None:
         yield "Accuracy is unmeasured. Give --eval-data, or run `qcompress diff`."
+    if 0 < planned.samples < FEW_SAMPLES:
+        yield f"Calibration had only {planned.samples} of the hundred or so samples that it needs to do well."
     if not planned.samples and any(layer.node.op == "Conv" and layer.linear for layer in outcome.layers):
         yield "Conv layers run in float. With --data they run on int8 kernels, which is faster, and lose less accuracy."
     if (missing := sum(use.kernel != "float" for use in planned.plan.uses.values()) - kernels.int8_layers) > 0:
