@@ -29,7 +29,7 @@ def read(tmp_path):
     [
         ("a.tsv", 'sentence\tlabel\na good, good film\t1\n" bad\t0\n'),
         ("a.tsv", 'sentence\tlabel\na good, good film\t1\n""" bad"\t0\n'),
-        ("a.csv", 'id,text,label\n8,"a good,\ngood film",1\n9,""" bad",0'),
+        ("a.csv", 'id,text,label\n7,,1\n8,"a good,\ngood film",1e0\n9,""" bad",0'),
         ("a.CSV", '\ufeffReviews;\r\n\r\n Label ;TEXT\r\n1,0;a good, good film\r\n;\r\n0;""" bad"\r\n'),
     ],
 )
@@ -59,6 +59,7 @@ def test_pairs(read):
         ("review,stars\ngood,5", {}, "--text-column"),
         ("text,label\na good, good film,1", {}, "line 2"),
         ("text\ngood".encode("utf-16"), {}, "UTF-8"),
+        ("text,label\ngood,1\nbad,n/a", {}, "line 3: the label 'n/a'"),
         ("text,label\n", {}, "no samples"),
         ("text\ngood", {"tokenizer": None}, "--tokenizer"),
         ("text\ngood", {"tokenizer": "missing.json"}, "Cannot load the tokenizer"),

@@ -17,7 +17,7 @@ from qcompress.settings import Settings
 _BALANCES = torch.tensor([0, 0.125, 0.25])
 _CAPS = torch.logspace(0, -1.5, 25)
 _ROUNDS = 12
-_ORDINARY_SPREAD = 3
+_ORDINARY_SPREAD = 6
 _FLOOR = 0.01
 """A channel that looks silent may still speak, so it counts as having this share of the mean power."""
 
@@ -89,7 +89,7 @@ def _guessed_factors(bundle: Bundle) -> Tensor:
     if bundle.makers:
         return (floored / floored.median()).sqrt().float()
     sizes = (energy / energy[energy > 0].median()).sqrt().where(energy > 0, 1).clamp(1e-12, 1e12)
-    return sizes / sizes.clamp(1 / _ORDINARY_SPREAD, _ORDINARY_SPREAD)
+    return sizes if max(sizes.max(), 1 / sizes.min()) > _ORDINARY_SPREAD else torch.ones_like(energy)
 
 
 def _column_energy(layer: Layer, gains: Tensor) -> Tensor:

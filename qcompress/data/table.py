@@ -18,21 +18,27 @@ MAX_TEXT_BYTES = 1 << 30
 LABEL_COLUMNS = ("label", "labels", "class", "class_id", "target")
 _SEPARATORS = "\t,;|"
 _HEADER_SEARCH = 50
-_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]0*)?")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d\d?)?")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 @dataclass(frozen=True)
 class Table:
+    path: Path
     columns: dict[str, list[str]]
     """By `column_key`."""
+    lines: list[int]
 
     def labels(self) -> Array | None:
-        """Class indices. Names are no use, as only the model knows their order."""
-        cells = next((self.columns[key] for key in LABEL_COLUMNS if key in self.columns), [""])
-        if not all(map(_WHOLE_NUMBER.fullmatch, cells)):
+        """Class indices. Names are no use, as only the model knows their order, and nor are scores."""
+        cells = next((self.columns[key] for key in LABEL_COLUMNS if key in self.columns), [])
+        numbers = np.array([float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else np.nan for cell in cells])
+        if np.isnan(numbers).all() or (numbers % 1 > 0).any():
             return None
-        return np.array([int(re.split("[.,]", cell)[0]) for cell in cells])
+        if (bad := ~(np.abs(numbers) < 1e15)).any():
+            line, cell = self.lines[bad.argmax()], cells[bad.argmax()]
+            raise UserError(f"{self.path}, line {line}: the label {cell!r} is no class index. Mend or remove the line.")
+        return numbers.astype(np.int64)
 
 
 def column_key(name: str) -> str:
@@ -40,7 +46,7 @@ def column_key(name: str) -> str:
 
 
 def read_table(path: Path, wanted: Collection[str], advice: str) -> Table:
-    """The header is the first row that names one of the `wanted` columns."""
+    """The header is the first row that names one of the `wanted` columns. Rows with nothing in those are dropped."""
     lines = list(io.StringIO(read_text(path, MAX_TEXT_BYTES), newline=None))
     csv.field_size_limit(MAX_TEXT_BYTES)
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
@@ -66,7 +72,11 @@ def read_table(path: Path, wanted: Collection[str], advice: str) -> Table:
                 f"{path}, line {line}: {len(row)} cells under a header of {len(keys)}. "
                 f"Mend or remove the line, and quote any cell that holds {separator!r}."
             )
-    return Table({key: [row[place] if place < len(row) else "" for _, row in rows] for place, key in enumerate(keys)})
+    rows = [
+        (line, row) for line, row in rows if any(cell for key, cell in zip(keys, row, strict=False) if key in wanted)
+    ]
+    columns = {key: [row[place] if place < len(row) else "" for _, row in rows] for place, key in enumerate(keys)}
+    return Table(path, columns, [line for line, _ in rows])
 
 
 def _rows(path: Path, lines: list[str], start: int, separator: str) -> list[tuple[int, list[str]]]:
