@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from qcompress.calibrate.probe import Probe
 from qcompress.calibrate.regions import MOVING_OPS, Regions, Unit, after_convs, islands
-from qcompress.calibrate.speed import CONVERSION, dynamic_saving, static_saving
+from qcompress.calibrate.speed import CONVERSION, dynamic_saving, static_saving, unfolding_cost
 from qcompress.model.graph import node_key
 from qcompress.model.layers import Layer
 from qcompress.plan import ROW_LEVEL, Kernel
@@ -143,7 +143,7 @@ class _StaticPlacer:
         if unit.layer is None:
             return 0
         outputs = float(self._probe.tensors[unit.layer.key].size)
-        return static_saving(unit.layer, self._settings[unit.layer].bits) * outputs
+        return (static_saving(unit.layer, self._settings[unit.layer].bits) - unfolding_cost(unit.layer)) * outputs
 
     def _conversion(self, tensor: gs.Tensor) -> float:
         return CONVERSION * float(self._probe.tensors[tensor.name].size)

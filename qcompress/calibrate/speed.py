@@ -14,6 +14,7 @@ _SHARE_SAVED = {True: 0.6, False: 0.3}
 _REQUANTIZING = 8
 _DEPTHWISE_LOSS = 20
 _GROUPING, _GROUP_SETUP = 50, 1800
+_WINDOW_COPY, _TAP_COPY = 700, 10
 _ROW_SCALING_IN, _ROW_SCALING_OUT, _ROW_SCALING_CALL = 60, 25, 200_000
 _UNCACHED_ROWS = 2
 """With few rows, the time goes on reading the weights, as if there were this many more."""
@@ -29,6 +30,16 @@ def static_saving(layer: Layer, bits: int) -> float:
         # Only in two dimensions has float a fast depthwise kernel.
         return -_DEPTHWISE_LOSS if len(layer.kernel) == 2 else _DEPTHWISE_LOSS
     return saved - _GROUPING - _GROUP_SETUP * view.groups / view.rows
+
+
+def unfolding_cost(layer: Layer) -> float:
+    """For each output value. Unless its inputs come in fours, an int8 Conv first copies out every window.
+
+    That is usually a first layer, which pays to be int8 all the same if enough layers follow.
+    """
+    if not layer.kernel or layer.view.groups > 1 or layer.input_channels % 4 == 0:
+        return 0
+    return (_WINDOW_COPY + _TAP_COPY * layer.view.size / layer.view.rows) / layer.view.rows
 
 
 def dynamic_saving(layer: Layer, bits: int, rows: float) -> float:

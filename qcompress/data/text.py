@@ -88,8 +88,9 @@ def _load_tokenizer(name: str, fixed_length: int | None, max_length: int | None)
         tokenizer = Tokenizer.from_file(str(path)) if is_local else Tokenizer.from_pretrained(name)
     except Exception as error:  # The library raises plain exceptions.
         raise UserError(
-            f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}. "
-            "Give a tokenizer.json, its folder, or the name of a model that has one."
+            f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0].rstrip('.')}. "
+            "Give a tokenizer.json, its folder, or the name of a model that has one. "
+            "For a model without one, transformers' tokenizer.save_pretrained(folder) writes it."
         ) from None
     pads = (tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>"))
     pad = tokenizer.padding["pad_id"] if tokenizer.padding else next((id_ for id_ in pads if id_ is not None), 0)
