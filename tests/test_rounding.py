@@ -57,6 +57,13 @@ def test_a_range_holds_zero_and_gives_8_bit_precision(size, shift):
     assert (round_to_range(values, grid) - values).norm() < values.norm() / 80
 
 
+def test_a_sample_that_towers_over_the_rest_is_not_clipped():
+    values = torch.randn(64, 20_000, generator=torch.manual_seed(0)).relu()
+    values[7, :3] = 40
+    assert round_to_range(1.5 * values, choose_range([values])).max() == pytest.approx(60, rel=0.01)
+    assert round_to_range(1.5 * values, choose_range([values], bounded=True)).max() == pytest.approx(40)
+
+
 def test_extra_bits_go_where_they_remove_most_noise():
     candidates = {"big": Candidate(10_000, 4, 1), "fragile": Candidate(1000, 4, 50), "calm": Candidate(1000, 4, 1)}
     assert raise_widths(candidates, 3000) == {"big": 4, "fragile": 7, "calm": 4}

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from qcompress.calibrate.probe import Probe
 from qcompress.calibrate.regions import MOVING_OPS, Regions, Unit, after_convs, islands
-from qcompress.calibrate.speed import CONVERSION, dynamic_saving, static_saving, unfolding_cost
+from qcompress.calibrate.speed import CONVERSION, dynamic_saving, float_time, static_saving, unfolding_cost
 from qcompress.model.graph import node_key
 from qcompress.model.layers import Layer
 from qcompress.plan import ROW_LEVEL, Kernel
@@ -20,6 +20,10 @@ MAX_TENSOR_NOISE = 10 ** (-26.0 / 10)
 MAX_TOTAL_NOISE = 10 ** (-19.0 / 10)
 """Past this for all together, the tensors that add the most noise for the time that they save stay float."""
 
+_MARGIN = 1.6
+"""int8 that only just pays for its conversions adds noise for no gain."""
+
+_LEAST_SHARE_SAVED = 0.08
 _USUAL_ROWS = 32
 _BANS_A_ROUND = 0.25
 _SLOWER = "int8 would not be faster here"
@@ -108,7 +112,7 @@ class _StaticPlacer:
             rounded = sorted(savings.keys() - copies, key=lambda name: (self._noise[name] / savings[name], name))
             excess = sum(self._noise[name] for name in rounded) - MAX_TOTAL_NOISE
             if excess <= 0:
-                return units, refusals
+                return (units, refusals) if self._is_worthwhile(units) else ([], dict.fromkeys(refusals, _SLOWER))
             # A ban takes its neighbours to float too, so go in steps.
             removed = 0.0
             while removed < _BANS_A_ROUND * excess:
@@ -128,16 +132,26 @@ class _StaticPlacer:
             return _SLOWER
         return self._regions.layer_unit(layer)
 
+    def _is_worthwhile(self, units: list[Unit]) -> bool:
+        """Fixed ranges are a risk on unusual inputs, which a slight gain for the whole model does not repay."""
+        sizes = {layer: float(c.size) for layer in self._settings if (c := self._probe.tensors.get(layer.key))}
+        whole = sum(float_time(layer) * size for layer, size in sizes.items())
+        return not units or self._is_forced(units) or self._net_saving(units) > _LEAST_SHARE_SAVED * whole
+
     def _pays(self, island: list[Unit]) -> bool:
-        if any(unit.layer and self._settings[unit.layer].act_bits != "auto" for unit in island):
-            return True
+        return self._is_forced(island) or self._net_saving(island) > 0
+
+    def _is_forced(self, units: list[Unit]) -> bool:
+        return any(unit.layer and self._settings[unit.layer].act_bits != "auto" for unit in units)
+
+    def _net_saving(self, island: list[Unit]) -> float:
         inside = {id(node) for unit in island for node in unit.nodes}
         made = {tensor.name: tensor for unit in island for tensor in unit.writes}
         edges = {tensor.name: tensor for unit in island for tensor in unit.reads if tensor.name not in made}
         edges |= {
             name: t for name, t in made.items() if any(id(n) not in inside and n.op != "Shape" for n in t.outputs)
         }
-        return sum(map(self._saving, island)) > sum(map(self._conversion, edges.values()))
+        return sum(map(self._saving, island)) - _MARGIN * sum(map(self._conversion, edges.values()))
 
     def _saving(self, unit: Unit) -> float:
         if unit.layer is None:

@@ -25,6 +25,9 @@ from qcompress.settings import Settings
 PROBE_SAMPLES, PROBE_BATCH, PROBE_BYTES = 25, 8, 1 << 30
 SHAKEN_BATCHES = 4
 
+FRAGILE_NOISE, MAX_BONUS_BITS = 10 ** (-16 / 10), 8 * 32_000
+"""A model this noisy gets up to one more bit a weight. The cap keeps that to small models."""
+
 MAX_STREAM_BYTES = 1 << 30
 """Unless the user gives a number of samples, each of the walk's two networks keeps at most this much."""
 
@@ -95,6 +98,10 @@ def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Se
     masks = (outliers_of(layer, job.settings[layer]) for layer, _ in free.values())
     budget -= BITS_AN_OUTLIER * sum(int(mask.sum()) for mask in masks if mask is not None)
     widths = raise_widths(candidates, max(budget, 0))
+    # Judged as if 4 bits had been asked for, so that a lower width still gives a smaller file.
+    if sum(sensitivities[name] / 4 ** (widths[name] - bits + 4) for name, (_, bits) in free.items()) > FRAGILE_NOISE:
+        bonus = min(sum(candidate.size for candidate in candidates.values()), MAX_BONUS_BITS)
+        widths = raise_widths(candidates, max(budget, 0) + bonus)
     return {
         layer: msgspec.structs.replace(settings, bits=widths.get(layer.weight_name, settings.bits))
         for layer, settings in job.settings.items()

@@ -20,6 +20,11 @@ _UNCACHED_ROWS = 2
 """With few rows, the time goes on reading the weights, as if there were this many more."""
 
 
+def float_time(layer: Layer) -> float:
+    """For each output value, with the activation and the layout changes that go with it."""
+    return layer.view.size / layer.view.rows + CONVERSION
+
+
 def static_saving(layer: Layer, bits: int) -> float:
     """For each output value, between neighbours that are uint8 too."""
     view = layer.view

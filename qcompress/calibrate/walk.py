@@ -87,7 +87,11 @@ class Walk:
         for tensor in step.node.outputs:
             if tensor.name in self._placement.writes and not self._is_rectified_term(tensor):
                 moved = step.node.op in MOVING_OPS
-                grid = self._ranges[step.reads[0]] if moved else choose_range([made[tensor.name] for made in outputs])
+                grid = (
+                    self._ranges[step.reads[0]]
+                    if moved
+                    else choose_range([made[tensor.name] for made in outputs], bounded=step.node.op == "Clip")
+                )
                 self._round(outputs, tensor.name, grid)
         for values, made in zip(self._quantized, outputs, strict=True):
             values.update(made)

@@ -12,6 +12,7 @@ from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
 _BINS = 2048
 _SAMPLED_VALUES = 1 << 20
 _KEPT = torch.logspace(0, -1, 24)
+_USUAL_PEAK_SPREAD, _MAX_HEADROOM = 3, 2
 CLIPPING_COST = 2.0
 """Clipping errors all point one way and fall on the strongest signals, so they cost more than rounding errors."""
 
@@ -23,19 +24,20 @@ def range_between(low: float, high: float) -> Range:
     return Range(scale, round(-low / scale)) if scale > 1e-12 else Range(1e-12 if high > low else 1 / 255, 0)
 
 
-def choose_range(batches: Sequence[Tensor]) -> Range:
-    """The range with the least rounding and clipping error. It never reaches past what the data holds."""
-    flat = [
-        batch.permute(sorted(range(batch.ndim), key=batch.stride, reverse=True)).flatten()
-        for batch in batches
-        if batch.numel()
-    ]
-    low, high = min((float(v.amin()) for v in flat), default=0), max((float(v.amax()) for v in flat), default=0)
-    low, high = min(low, 0), max(high, 0)
+def choose_range(batches: Sequence[Tensor], bounded: bool = False) -> Range:
+    """The range with the least rounding and clipping error. If `bounded`, it never reaches past what the data holds."""
+    by_sample = [_by_sample(batch) for batch in batches if batch.numel()] or [torch.zeros(1, 1)]
+    least, most = (torch.cat([reduce(rows, 1) for rows in by_sample]) for reduce in (torch.amin, torch.amax))
+    low, high, flat = min(float(least.min()), 0), max(float(most.max()), 0), [rows.flatten() for rows in by_sample]
     if not math.isfinite(high - low):
         raise UserError("On this data the float model's activations reach NaN or infinity. Check the data.")
     if high - low < 1e-9:
         return range_between(low, high)
+    # Where a few samples tower over the rest, clipping would ruin just those, and unseen ones will reach further still.
+    peaks = most.maximum(-least)
+    if (excess := float(peaks.max() / peaks.median()) / _USUAL_PEAK_SPREAD) > 1:
+        room = 1 if bounded else min(excess, _MAX_HEADROOM)
+        return range_between(low * room, high * room)
     stride = _odd_stride(sum(map(len, flat)) // _SAMPLED_VALUES)
     values = torch.cat([part[::stride] for part in flat])
     counts = ((values - low) * (_BINS / (high - low))).int().clamp_(0, _BINS - 1).bincount(minlength=_BINS).float()
@@ -46,6 +48,12 @@ def choose_range(batches: Sequence[Tensor]) -> Range:
     rounding = ((highs - lows[:, None]) / 255).square() / 12 * values.count_nonzero()
     row, column = divmod(int((rounding + CLIPPING_COST * (below[:, None] + above)).argmin()), len(_KEPT))
     return range_between(float(lows[row]), float(highs[column]))
+
+
+def _by_sample(batch: Tensor) -> Tensor:
+    """`[samples, values]`, in memory order so that nothing is copied."""
+    batch = torch.atleast_2d(batch)
+    return batch.permute(0, *sorted(range(1, batch.ndim), key=batch.stride, reverse=True)).flatten(1)
 
 
 def _odd_stride(least: int) -> int:

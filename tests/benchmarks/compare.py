@@ -11,7 +11,7 @@ import click
 from scoring import inputs_of, predict, quality, read_tests, speedup
 
 WQ, WQ_ALONE = "--method wq --bits 4", "--method wq --bits 4, no data"
-STATIC_PEERS, TOKEN_PEERS = ["int8", "int8-reduced", "int4"], ["dynamic", "nbits"]
+STATIC_PEERS, TOKEN_PEERS = ["int8", "int8-reduced", "int4"], ["dynamic", "dynamic-reduced", "nbits"]
 RUNS = {
     "resnet18": ["--bits 4", "--bits 3", WQ, WQ_ALONE, *STATIC_PEERS],
     "resnet20": ["--bits 4", "--bits 3", "--bits 2", WQ, WQ_ALONE, *STATIC_PEERS],
@@ -65,7 +65,7 @@ def print_table(folder, output, with_peers):
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("names", nargs=-1)
-@click.option("--peers/--no-peers", default=True)
+@click.option("--peers/--no-peers", default=True, help="Whether onnxruntime's quantizers run too.")
 def main(data, names, peers):
     with tempfile.TemporaryDirectory() as scratch:
         for name in names or sorted(path.parent.name for path in data.glob("*/model.onnx")):

@@ -19,8 +19,9 @@ class Reader(quantization.CalibrationDataReader):
 
 
 def main(kind, model, calibration, output):
-    if kind == "dynamic":
-        quantization.quantize_dynamic(model, output, per_channel=True)
+    reduce_range = kind.endswith("-reduced")
+    if kind.startswith("dynamic"):
+        quantization.quantize_dynamic(model, output, per_channel=True, reduce_range=reduce_range)
         return
     onnx.save(onnx.version_converter.convert_version(onnx.load(model), 21), output)
     if kind == "nbits":
@@ -28,6 +29,7 @@ def main(kind, model, calibration, output):
         quantizer.process()
         quantizer.model.save_model_to_file(output)
         return
+    quantization.quant_pre_process(output, output, skip_symbolic_shape=True)
     types = quantization.QuantType
     quantization.quantize_static(
         output,
@@ -36,7 +38,7 @@ def main(kind, model, calibration, output):
         per_channel=True,
         activation_type=types.QUInt8,
         weight_type=types.QInt4 if kind == "int4" else types.QInt8,
-        reduce_range=kind == "int8-reduced",
+        reduce_range=reduce_range,
     )
 
 
