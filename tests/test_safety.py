@@ -116,7 +116,7 @@ def test_probing_without_data_finds_a_fragile_weight(op, tmp_path):
         x, np.hstack([base, base + 0.2 * net.normal(64, 32)]), domain="com.microsoft" * (op != "MatMul")
     )
     path = save(net.model(net.MatMul(net.Sub(*net.Split(pair, axis=1, outputs=2)), net.normal(32, 64))), tmp_path)
-    assert [layer.bits > 4 for layer in qcompress.quantize(path).layers] == [True, False]
+    assert [layer.bits > 5 for layer in qcompress.quantize(path).layers] == [True, False]
 
 
 def test_a_model_that_draws_random_numbers_is_fitted_well_and_repeatably(tmp_path):
