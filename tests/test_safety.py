@@ -108,15 +108,16 @@ def test_fourier_and_mel_banks_get_8_bits(tmp_path):
 
 
 @pytest.mark.parametrize("op", ["MatMul", "FusedMatMul"])
-def test_probing_without_data_finds_a_fragile_weight(op, tmp_path):
-    """The second layer cancels almost all that the first makes, so the first one's rounding would swamp the rest."""
+@pytest.mark.parametrize(("difference", "widths"), [(0.05, (7, 8)), (2, (4, 5))])
+def test_probing_without_data_finds_a_fragile_weight(op, difference, widths, tmp_path):
+    """Where the two halves differ little, their difference is mostly the first layer's rounding."""
     net = Net()
     x, base = net.input("x", "N", 64), net.normal(64, 32)
     pair = getattr(net, op)(
-        x, np.hstack([base, base + 0.2 * net.normal(64, 32)]), domain="com.microsoft" * (op != "MatMul")
+        x, np.hstack([base, base + difference * net.normal(64, 32)]), domain="com.microsoft" * (op != "MatMul")
     )
     path = save(net.model(net.MatMul(net.Sub(*net.Split(pair, axis=1, outputs=2)), net.normal(32, 64))), tmp_path)
-    assert [layer.bits > 5 for layer in qcompress.quantize(path).layers] == [True, False]
+    assert qcompress.quantize(path).layers[0].bits in widths
 
 
 def test_a_model_that_draws_random_numbers_is_fitted_well_and_repeatably(tmp_path):
