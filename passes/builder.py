@@ -1,8 +1,8 @@
 """Adds nodes and constants under short, fresh names. In a small model, names are much of the file."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,6 +11,8 @@ from qcompress.model.graph import all_graphs, all_nodes
 from qcompress.plan import Array
 
 SHARED_SIZE = 256
+
+Subject = TypeVar("Subject")
 
 
 class Builder:
@@ -79,3 +81,12 @@ def disconnect(node: gs.Node) -> None:
 
 def tidy(graph: gs.Graph) -> None:
     graph.cleanup().toposort()
+
+
+def run_passes(passes: Iterable[Callable[[Subject], None]], subject: Subject) -> None:
+    for rewrite in passes:
+        try:
+            rewrite(subject)
+        except Exception as error:
+            error.add_note(f"in the pass {rewrite.__name__}")
+            raise

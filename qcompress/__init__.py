@@ -1,4 +1,4 @@
-"""Compress trained ONNX models to 1-8 bits: `quantize`, `export` and `diff`."""
+"""Compress trained ONNX models to 1-8 bits: `quantize`, `export`, `diff`, `inspect` and `bench`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 from qcompress.errors import UserError
 
 if TYPE_CHECKING:
+    from qcompress.verbs.bench import bench
     from qcompress.verbs.diff import diff
     from qcompress.verbs.export import export
+    from qcompress.verbs.inspect import inspect
     from qcompress.verbs.quantize import quantize
 
-__all__ = ["UserError", "diff", "export", "quantize"]
+__all__ = ["UserError", "bench", "diff", "export", "inspect", "quantize"]
 
 
 def __getattr__(name: str) -> object:

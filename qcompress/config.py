@@ -1,7 +1,7 @@
 """Reads the TOML config and applies it to a model's layers."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,22 +9,27 @@ import msgspec
 
 from qcompress.errors import UserError, listed
 from qcompress.files import read_text
-from qcompress.model.layers import Layer
-from qcompress.settings import Config, Rule, Settings, is_op, matches
+from qcompress.model.layers import Layer, end_layers
+from qcompress.settings import Config, Recipe, Rule, Settings, is_op, matches
 
-AnyRule = TypeVar("AnyRule", bound=Rule)
+AnyRule = TypeVar("AnyRule", bound=msgspec.Struct)
 MAX_CONFIG_BYTES = 16 << 20
 
 
-def read_config(path: Path) -> Config:
+def read_toml(path: Path, keep_case: Collection[str] = ()) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
+        return _tidy(tomllib.loads(read_text(path, MAX_CONFIG_BYTES)), str(path), keep_case)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
-    table = _tidy(table, str(path))
+
+
+def read_config(path: Path) -> Config:
+    table = read_toml(path)
     for section in ("op", "layer"):
         if isinstance(rules := table.get(section), dict):
             table[section] = {key: _section_rule(rule, f"{path}, [{section}.{key}]") for key, rule in rules.items()}
+    if isinstance(recipe := table.get("train"), dict):
+        table["train"] = checked(_tidy(recipe, str(path)), Recipe, f"{path}, [train]")
     return checked(table, Config, str(path))
 
 
@@ -34,27 +39,26 @@ def _section_rule(table: object, where: str) -> Rule:
     return checked(_tidy(table, where), Rule, where)
 
 
-def _tidy(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _tidy(table: Mapping[str, Any], where: str, keep_case: Collection[str] = ()) -> dict[str, Any]:
     """Accept `Act-Bits = "Float"` for `act_bits = "float"`."""
-    tidied = {
-        key.strip().lower().replace("-", "_"): value.strip().lower() if isinstance(value, str) else value
-        for key, value in table.items()
-    }
+    keyed = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    tidied = {k: v.strip().lower() if isinstance(v, str) and k not in keep_case else v for k, v in keyed.items()}
     if len(tidied) < len(table):
         raise UserError(f"{where} sets one key twice, in two spellings, among {listed(table)}. Remove one.")
     return tidied
 
 
-def checked(values: Mapping[str, Any], kind: type[AnyRule], where: str) -> AnyRule:
+def checked(values: Mapping[str, Any], kind: type[AnyRule], where: str, page: str = "config") -> AnyRule:
     """Check settings, from a file or from the caller, against their types."""
     if unknown := [key for key in values if key not in kind.__struct_fields__]:
-        raise UserError(f"{where}: unknown key {listed(unknown)}. The keys are {listed(kind.__struct_fields__, 20)}.")
-    values = {**values, "act_bits": 8} if values.get("act_bits") == "8" else values
+        raise UserError(f"{where}: unknown key {listed(unknown)}. The keys are {listed(kind.__struct_fields__, 30)}.")
+    if str(values.get("act_bits")).isdecimal():
+        values = {**values, "act_bits": int(values["act_bits"])}
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
         problem = str(error).replace("`$.", "`")
-        raise UserError(f"{where}: {problem}. docs/config.md lists the values that each setting takes.") from None
+        raise UserError(f"{where}: {problem}. docs/{page}.md lists the values that each setting takes.") from None
 
 
 def settle_layers(config: Config, defaults: Settings, layers: Sequence[Layer]) -> dict[Layer, Settings]:
@@ -68,6 +72,9 @@ def settle_layers(config: Config, defaults: Settings, layers: Sequence[Layer]) -
             found = listed(layer.name for layer in layers)
             raise UserError(f"The config's pattern {pattern!r} matches no layer. The layers are named {found}.")
     settled = {layer: config.settle(defaults, layer.node.op, layer.names) for layer in layers}
+    if defaults.table_bits and not config.whole_network:
+        wide = msgspec.structs.replace(defaults, act_bits=8)
+        settled |= {layer: config.settle(wide, layer.node.op, layer.names) for layer in end_layers(layers)}
     first_users: dict[str, Layer] = {}
     for layer in layers:
         first = first_users.setdefault(layer.weight_name, layer)

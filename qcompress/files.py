@@ -10,12 +10,16 @@ from qcompress.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
+_OWN_SUFFIXES = (".onnx", ".qcz", ".checkpoint", ".html", ".md", ".xml")
+"""Files of these kinds in a data folder are no samples."""
 
-def read_bytes(path: Path, limit: int) -> bytes:
+
+def read_bytes(path: Path, limit: int, count: int = -1) -> bytes:
     try:
         if (size := path.stat().st_size) > limit:
             raise UserError(f"{path} holds {size:,} bytes, and the limit for this kind of file is {limit:,}.")
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(count)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
@@ -30,24 +34,41 @@ def read_text(path: Path, limit: int) -> str:
     return text
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """Hidden files include the `._photo.jpg` that macOS leaves. Linked folders are followed, each once."""
+    files, seen = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        is_new = (real := Path(root).resolve()) not in seen
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith(".") and name != "__MACOSX")
+        files += [Path(root, name) for name in names if is_new and not name.startswith(".")]
+    return sorted(files)
+
+
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse, before any long work, an output that could not or must not be written."""
     sources = [source for source in inputs if source.exists()]
+    seen = set()
     for output in outputs:
         with _writing(output):
+            if (real := os.path.realpath(output)) in seen:
+                raise UserError(f"Two outputs are both {output}. Give each its own name.")
+            seen.add(real)
             if not output.parent.is_dir():
-                raise UserError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or change -o.")
+                raise UserError(
+                    f"Cannot write {output}: there is no folder {output.parent}. Create it, or give another."
+                )
             if output.exists() and not output.is_file():
-                raise UserError(f"Cannot write {output}: it is not a file. Give -o a file name.")
+                raise UserError(f"Cannot write {output}: it is not a file. Give a file name.")
             if output.exists() and any(_is_part_of(output, source) for source in sources):
-                raise UserError(f"{output} is an input and would be overwritten. Give -o another name.")
+                raise UserError(f"{output} is an input and would be overwritten. Give another name.")
             if not os.access(output.parent, os.W_OK):
-                raise UserError(f"Cannot write in {output.parent}: permission denied. Give -o another folder.")
+                raise UserError(f"Cannot write in {output.parent}: permission denied. Give another folder.")
 
 
 def _is_part_of(output: Path, source: Path) -> bool:
     if source.is_dir():
-        return output.resolve().is_relative_to(source.resolve()) and output.suffix.lower() not in (".onnx", ".qcz")
+        return output.resolve().is_relative_to(source.resolve()) and output.suffix.lower() not in _OWN_SUFFIXES
     return output.samefile(source)
 
 
@@ -70,9 +91,14 @@ def staged(contents: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
             draft.unlink(missing_ok=True)
 
 
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    with staged(contents):
+        pass
+
+
 @contextmanager
 def _writing(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"Cannot write {target}: {error.strerror}. Make room, or give -o another place.") from None
+        raise UserError(f"Cannot write {target}: {error.strerror}. Make room, or give another place.") from None

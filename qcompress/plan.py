@@ -19,8 +19,9 @@ SAFE_LEVEL = 64
 ROW_LEVEL, ROW_FLOOR = 127, 1e-20
 """A dynamic input's rows are scaled by `max(peak, ROW_FLOOR) / ROW_LEVEL`."""
 
-Kernel = Literal["float", "static", "dynamic"]
-"""How a layer takes its input: as float, as uint8 in a fixed range, or as uint8 scaled row by row at run time."""
+Kernel = Literal["float", "static", "dynamic", "blockwise"]
+"""How a layer takes its input: as float, as uint8 in a fixed range, or as uint8 scaled row by row at run time.
+`blockwise` is float in the file, and leaves the runtime free to round each block of it to 8 bits."""
 
 
 class View(Struct, frozen=True, omit_defaults=True):
@@ -39,6 +40,10 @@ class View(Struct, frozen=True, omit_defaults=True):
     def rows(self) -> int:
         return math.prod(self.shape[axis] for axis in self.row_axes)
 
+    @property
+    def columns(self) -> int:
+        return self.size // self.rows
+
     def matrices(self, tensor: Array) -> Array:
         rows_first = np.moveaxis(tensor, self.row_axes, range(len(self.row_axes)))
         return rows_first.reshape(self.groups, self.rows // self.groups, -1)
@@ -52,6 +57,14 @@ class View(Struct, frozen=True, omit_defaults=True):
         return per_row.reshape([size if axis in self.row_axes else 1 for axis, size in enumerate(self.shape)])
 
 
+class Blocks(Struct, frozen=True):
+    """A factor on a matrix row's scale, for each run of `size` columns. The last run may be shorter."""
+
+    size: int
+    factors: Array
+    """int8 `[rows, runs]`, never zero."""
+
+
 class Grid(Struct, frozen=True, omit_defaults=True):
     """The values that a weight takes at one width."""
 
@@ -61,6 +74,7 @@ class Grid(Struct, frozen=True, omit_defaults=True):
     """Positive float32, one a row."""
     squeeze: Array | None = None
     """float32, one a row: its levels are multiplied by this and rounded, to leave room in int8 for its outliers."""
+    blocks: Blocks | None = None
 
 
 class Outliers(Struct, frozen=True):
@@ -90,13 +104,25 @@ class Weight(Struct, frozen=True, omit_defaults=True):
     def grid(self) -> Grid:
         return self.grids[self.bits]
 
-    def dequantize(self) -> Array:
-        levels = self.grid.levels.astype(np.float32)[self.codes]
+    def integers(self) -> Array:
+        """What the scales multiply, as float32."""
+        levels: Array = self.grid.levels.astype(np.float32)[self.codes]
         if self.grid.squeeze is not None:
             levels = np.round(levels * self.view.spread(self.grid.squeeze))
         if self.outliers:
             levels.flat[self.outliers.places] = self.outliers.levels
-        values: Array = levels * self.view.spread(self.grid.scales)
+        return levels
+
+    def steps(self) -> Array:
+        """Each value's scale, shaped to broadcast against the tensor."""
+        grid = self.grid
+        if grid.blocks is None:
+            return self.view.spread(grid.scales)
+        by_run = grid.blocks.factors * grid.scales[:, None]
+        return self.view.tensor(by_run.repeat(grid.blocks.size, 1)[:, : self.view.columns])
+
+    def dequantize(self) -> Array:
+        values: Array = self.integers() * self.steps()
         return values
 
 
@@ -106,6 +132,27 @@ class Range(Struct, frozen=True, omit_defaults=True):
     scale: float
     zero: int
 
+    def values(self, codes: Array) -> Array:
+        return (codes.astype(np.float32) - self.zero) * np.float32(self.scale)
+
+
+ROW_RANGE = Range(1 / ROW_LEVEL, 128)
+"""Of a dynamic layer's input, once each row is divided by its peak."""
+
+
+class Table(Struct, frozen=True):
+    """An activation quantizer below 8 bits: the input is rounded to `source`, and each code is looked up."""
+
+    method: str
+    bits: int
+    source: Range
+    entries: Array
+    """256 uint8 codes of `output`, at most `2**bits` of them distinct."""
+    output: Range
+
+    def values(self) -> Array:
+        return self.output.values(self.entries)
+
 
 class Use(Struct, frozen=True, omit_defaults=True):
     """One calibrated Conv, Gemm or MatMul node."""
@@ -114,6 +161,7 @@ class Use(Struct, frozen=True, omit_defaults=True):
     kernel: Kernel = "float"
     correction: Array | None = None
     """float32, added to each output channel's bias."""
+    table: Table | None = None
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
@@ -127,6 +175,21 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     """The nodes that read and write uint8 wherever a tensor has a range: static layers, and the nodes between them."""
     sensitivities: dict[str, float] = {}
     """By weight: the relative noise power that it would add to the model's outputs at a width of zero."""
+    constants: dict[str, Array] = {}
+    """Trained values for float constants that are no layer's weight or bias, such as a norm's."""
+
+
+class Trained(Struct, frozen=True):
+    """How fine-tuning went. Losses are those of the exported file, on held-out training data."""
+
+    epochs: int
+    samples: int
+    start_loss: float
+    best_loss: float
+    best_epoch: int
+    """0 where no epoch beat the calibrated model."""
+    gradient_cuts: tuple[str, ...]
+    """The operators that gradients could not pass."""
 
 
 class Planned(Struct, frozen=True):
@@ -136,3 +199,4 @@ class Planned(Struct, frozen=True):
     float_reasons: dict[str, str]
     """By layer key: why a layer's arithmetic is float."""
     samples: int
+    trained: Trained | None = None

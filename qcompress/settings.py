@@ -13,6 +13,11 @@ Bits = Annotated[int, Meta(ge=1, le=8)]
 Scales = Literal["channel", "layer"]
 WqSearch = Literal["exact", "paper"]
 WqSigns = Literal["split", "pooled"]
+LltLevels = Literal["all", "mirrored"]
+LltScale = Literal["exponential", "direct"]
+Granularity = Literal[1, 3, 5, 7, 9, 11, 13, 15, 17]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Rate = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Settings(Struct, frozen=True):
@@ -25,9 +30,26 @@ class Settings(Struct, frozen=True):
     scales: Scales = "channel"
     wq_search: WqSearch = "exact"
     wq_signs: WqSigns = "split"
+    llt_granularity: int = 9
+    llt_levels: LltLevels = "all"
+    llt_scale: LltScale = "exponential"
+    llt_rescaling: bool = True
+    prune: float = 0
+    group_size: int = 32
     skip: bool = False
     pinned: bool = False
     """A rule for this layer or its operator names the width, so the width search leaves it alone."""
+    stored_widths: tuple[int, ...] = ()
+    """Where the format holds plain integers of only these widths, and so no codebook or outliers."""
+    grouped: bool = False
+    """The format gives this weight a scale for each `group_size` columns."""
+    float_kernel: bool = False
+    """The format runs this layer in float."""
+
+    @property
+    def table_bits(self) -> int | None:
+        """The input's width, where that is below 8 bits."""
+        return self.act_bits if isinstance(self.act_bits, int) and self.act_bits < 8 else None
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -40,6 +62,12 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     scales: Scales | None = None
     wq_search: WqSearch | None = None
     wq_signs: WqSigns | None = None
+    llt_granularity: Granularity | None = None
+    llt_levels: LltLevels | None = None
+    llt_scale: LltScale | None = None
+    llt_rescaling: bool | None = None
+    prune: Share | None = None
+    group_size: Literal[16, 32, 64, 128, 256] | None = None
     skip: bool | None = None
 
     def over(self, settings: Settings) -> Settings:
@@ -47,11 +75,34 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         return msgspec.structs.replace(settings, **given)
 
 
+class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
+    """The config's `[train]` table. Each tensor is trained in units of its own size, so rates are relative."""
+
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Rate = 0.005
+    table_learning_rate: Rate = 0.002
+    momentum: Share = 0.9
+    weight_decay: Rate = 0
+    clip_norm: Rate = 5
+    schedule: Literal["cosine", "steps"] = "cosine"
+    temperature: Annotated[float, Meta(gt=0, le=100)] = 2
+    """Of the distillation of class scores."""
+    anneal: Share = 0.2
+    """The part of the run in which lookup tables go from soft to hard."""
+    settle: Share = 0.15
+    """The last part of the run, in which batch statistics and clusters stay as they are."""
+    recluster_every: Annotated[int, Meta(ge=1)] = 25
+    batch_norm: Literal["file", "all", "frozen"] = "file"
+
+
 class Config(Rule, frozen=True):
     """A config file: defaults at the top, then rules by operator type and by name pattern."""
 
     extra_bits: Annotated[float, Meta(ge=0, le=7)] = 0.3
     """How far sensitive layers may raise the average width."""
+    whole_network: bool = False
+    """Whether the first and last layers are as narrow as the rest."""
+    train: Recipe = Recipe()
     op: dict[str, Rule] = {}
     layer: dict[str, Rule] = {}
 

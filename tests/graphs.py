@@ -109,3 +109,27 @@ def stored(graph):
 def sqnr(expected, actual):
     signal, noise = (np.square(values, dtype=np.float64).sum() for values in (expected, expected - actual))
     return 10 * np.log10((signal + 1e-30) / (noise + 1e-30))
+
+
+def mixed_net(seed=0):
+    """Convs with a residual, then tokens through products: every kind of int8 kernel."""
+    net = Net(seed)
+    x = net.Relu(
+        net.Conv(net.input("x", "N", 4, 8, 8), net.normal(32, 4, 3, 3), net.normal(32), pads=[1] * 4, name="stem")
+    )
+    y = net.Relu(net.Conv(x, net.normal(32, 32, 3, 3), net.normal(32), pads=[1] * 4, name="first"))
+    y = net.Relu(net.Add(x, net.Conv(y, net.normal(32, 32, 3, 3), net.normal(32), pads=[1] * 4, name="second")))
+    tokens = net.Transpose(net.Reshape(y, np.array([0, 32, 64])), perm=[0, 2, 1])
+    hidden = net.Tanh(net.Add(net.MatMul(tokens, net.normal(32, 72), name="wide"), net.normal(72)))
+    return net, net.Gemm(
+        net.ReduceMax(hidden, axes=[1], keepdims=0), net.normal(10, 72), net.normal(10), transB=1, name="head"
+    )
+
+
+def language_net(vocabulary=300, width=48, seed=0):
+    """An embedding, a product, and an output head that is tied to the embedding."""
+    net = Net(seed)
+    ids = net.input("input_ids", "N", "T", make=lambda size: net.random.integers(vocabulary, size=size))
+    table = net.constant(net.normal(vocabulary, width, scale=0.5), "table")
+    hidden = net.Tanh(net.MatMul(net.Gather(table, ids, name="embed"), net.normal(width, width), name="mix"))
+    return net, net.MatMul(hidden, net.Transpose(table), name="head")

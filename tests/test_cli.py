@@ -106,7 +106,7 @@ def test_diff_exit_codes(gate, code, compressed):
     assert ("Failed" if code else "Passed") in result.stdout
 
 
-def test_help_diff_and_export_never_import_torch(compressed, tmp_path):
+def test_only_quantize_imports_torch(compressed, tmp_path):
     def imports(*arguments):
         command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
@@ -114,5 +114,8 @@ def test_help_diff_and_export_never_import_torch(compressed, tmp_path):
 
     assert not {"torch", "onnx", "numpy"} & imports("quantize", "--help")
     assert {"torch", "onnx"} & imports("diff", CNN, compressed.output, "--data", SAMPLES / "calib.npz") == {"onnx"}
+    report = ["--data", SAMPLES / "calib.npz", "--html", tmp_path / "o.html"]
+    assert "torch" not in imports("diff", CNN, compressed.output, *report) | imports("inspect", compressed.archive)
+    assert "torch" not in imports("bench", CNN, "--seconds", "0.01")
     assert "torch" not in imports("export", compressed.archive, "-o", tmp_path / "o.onnx")
     onnx.checker.check_model(tmp_path / "o.onnx")

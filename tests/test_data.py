@@ -81,7 +81,7 @@ def test_only_the_drawn_samples_are_read():
 
     read = set()
     loader = DataLoader(Counting(torch.randn(5000, 3, 5, 4)), batch_size=8)
-    calibration, _ = split_data(loader, None, INPUTS, DataOptions.of(), samples=40, seed=0)
+    calibration = split_data(loader, None, INPUTS, DataOptions.of(), samples=40, seed=0).calibration
     assert sum(len(feed["x"]) for feed in calibration.feeds()) == 40
     assert len(read) <= 41
     assert max(read) > 4000
@@ -94,7 +94,7 @@ def test_a_long_stream_is_thinned_evenly_and_may_reuse_its_buffer():
             buffer[:, 0, 0, 0] = index
             yield buffer
 
-    calibration, _ = split_data(stream(), None, INPUTS, DataOptions.of(), samples=100, seed=0)
+    calibration = split_data(stream(), None, INPUTS, DataOptions.of(), samples=100, seed=0).calibration
     places = np.concatenate([feed["x"][:, 0, 0, 0] for feed in calibration.feeds()])
     assert len(calibration.source) < 800
     assert np.histogram(places, 4, (0, 2000))[0].min() > 10
@@ -162,6 +162,6 @@ def test_bad_data_is_refused_by_its_cause(arrays, options, message, tmp_path):
 
 def test_an_archive_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "data.npz", x=X)
-    monkeypatch.setattr("qcompress.data.arrays.MAX_INFLATED_BYTES", X.nbytes)
+    monkeypatch.setattr("qcompress.data.stored.MAX_INFLATED_BYTES", X.nbytes)
     with pytest.raises(qcompress.UserError, match="would unpack"):
         batches(tmp_path / "data.npz")

@@ -33,7 +33,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if file_name:
             Path(file_name).write_text(text)
         elif language == "python":
-            exec(text, {})
+            exec(text, names := {})
+            for test in (function for name, function in names.items() if name.startswith("test_")):
+                test(tmp_path)
         elif language == "sh":
             for program, *arguments in commands(text):
                 result = invoke(*arguments)
@@ -44,6 +46,15 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_resolve(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_workflows_commands_run(tmp_path, monkeypatch):
+    for name, source in {"model.onnx": CNN, "calib.npz": SAMPLES / "calib.npz", "test.npz": SAMPLES / "test.npz"}.items():
+        shutil.copy(source, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"qcompress ((?:quantize|diff) .*(?:\n +--.*)*)", (ROOT / "docs/ci.md").read_text())
+    assert [invoke(*line.split()).exit_code for line in lines] == [0, 0]
+    assert len(list(tmp_path.glob("report.*"))) == 3
 
 
 def test_the_demo_runs(tmp_path, monkeypatch):
@@ -70,6 +81,6 @@ def test_an_install_from_git_runs_the_main_job(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(target)}
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert all(Path(file).is_relative_to(target) for file in loaded.splitlines())
-    modules = {path.relative_to(source) for path in (source / "qcompress").rglob("*.py") if "passes" not in path.parts}
+    modules = {path.relative_to(source) for path in (source / "qcompress").rglob("*.*") if path.suffix in (".py", ".html") and "passes" not in path.parts}
     assert [module for module in modules if not (target / module).exists()] == []
     assert (tmp_path / "o.onnx").exists()

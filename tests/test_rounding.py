@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from qcompress.quantizers.activation import choose_range, round_to_range
 from qcompress.quantizers.curvature import factor, measured_curvature, refit
 from qcompress.quantizers.feedback import Exceptions, round_with_feedback
-from qcompress.search.widths import Candidate, raise_widths
+from qcompress.search.widths import Candidate, choose_widths
 
 LEVELS = torch.tensor([-9.0, -4, 0, 3, 10])
 
@@ -65,5 +65,6 @@ def test_a_sample_that_towers_over_the_rest_is_not_clipped():
 
 
 def test_extra_bits_go_where_they_remove_most_noise():
-    candidates = {"big": Candidate(10_000, 4, 1), "fragile": Candidate(1000, 4, 50), "calm": Candidate(1000, 4, 1)}
-    assert raise_widths(candidates, 3000) == {"big": 4, "fragile": 7, "calm": 4}
+    facts = {"big": (10_000, 0.01), "fragile": (1000, 0.5), "calm": (1000, 0.01)}
+    candidates = {name: Candidate(size, 4, 4, noise, noise) for name, (size, noise) in facts.items()}
+    assert choose_widths(candidates, 0.25, 0) == {"big": 4, "fragile": 7, "calm": 4}

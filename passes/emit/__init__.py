@@ -1,27 +1,74 @@
 """Passes that write a Plan into its graph."""
 
+from collections.abc import Callable, Iterator
+
 import onnx
 
+from qcompress.choices import STORED_WIDTHS, Format, Precision, check_holds_tables
+from qcompress.errors import listed
 from qcompress.model.archive import Archive
 from qcompress.model.graph import export_model, import_model
-from qcompress.passes.builder import Builder, tidy
+from qcompress.model.load import within_opsets
+from qcompress.passes.builder import Builder, run_passes, tidy
+from qcompress.passes.emit.block_weights import DOMAIN, block_weights
 from qcompress.passes.emit.correct_biases import correct_biases
 from qcompress.passes.emit.decode_weights import decode_weights
+from qcompress.passes.emit.halve_precision import halve_precision
+from qcompress.passes.emit.look_up_activations import look_up_activations
 from qcompress.passes.emit.pack_embeddings import pack_embeddings
+from qcompress.passes.emit.plain_weights import INT4_OPSET, needs_int4_opset, plain_weights
 from qcompress.passes.emit.quantize_activations import quantize_activations
 from qcompress.passes.emit.scale_rows import scale_rows
-from qcompress.passes.emit.wiring import Wiring
+from qcompress.passes.emit.set_constants import set_constants
+from qcompress.passes.emit.wiring import Wiring, stored_width
+from qcompress.plan import Plan
+
+Passes = tuple[Callable[[Wiring], None], ...]
+
+_FIRST: Passes = (set_constants, correct_biases)
+_DECODE: Passes = (pack_embeddings, decode_weights)
+_PASSES: dict[Format, Passes] = {
+    "packed": (*_FIRST, *_DECODE, scale_rows, quantize_activations, look_up_activations),
+    "qdq": (*_FIRST, plain_weights, scale_rows, quantize_activations),
+    "nbits": (*_FIRST, look_up_activations, block_weights, *_DECODE),
+    "float": (*_FIRST, *_DECODE, look_up_activations),
+}
 
 
-def emit(archive: Archive) -> bytes:
-    """The `packed` ONNX file. `quantize` and `export` both come through here, so they write the same bytes."""
-    model = import_model(onnx.ModelProto.FromString(archive.skeleton))
-    wiring = Wiring.of(Builder(model.graph), archive.plan)
-    for rewrite in (correct_biases, pack_embeddings, decode_weights, scale_rows, quantize_activations):
-        try:
-            rewrite(wiring)
-        except Exception as error:
-            error.add_note(f"in the pass {rewrite.__name__}")
-            raise
+def emit(archive: Archive, format: Format = "packed", precision: Precision = "original") -> bytes:
+    """The ONNX file. `quantize` and `export` both come through here, so they write the same bytes."""
+    proto, plan = onnx.ModelProto.FromString(archive.skeleton), archive.plan
+    if any(use.table for use in plan.uses.values()):
+        check_holds_tables(format, precision)
+    if format == "qdq" and any(map(needs_int4_opset, plan.weights.values())):
+        proto = within_opsets(proto, "The model", INT4_OPSET)
+        proto.ir_version = max(proto.ir_version, 10)
+    if format == "nbits" and all(entry.domain != DOMAIN for entry in proto.opset_import):
+        proto.opset_import.add(domain=DOMAIN, version=1)
+    if precision == "float16":
+        # The converter renames the outputs by which the Plan knows its layers.
+        proto, plan = halve_precision(_rewritten(proto, plan, format, _FIRST), plan), Plan(plan.weights)
+    return _rewritten(proto, plan, format, _PASSES[format]).SerializeToString(deterministic=True)
+
+
+def _rewritten(proto: onnx.ModelProto, plan: Plan, format: Format, passes: Passes) -> onnx.ModelProto:
+    model = import_model(proto)
+    run_passes(passes, Wiring.of(Builder(model.graph), plan, format))
     tidy(model.graph)
-    return export_model(model).SerializeToString(deterministic=True)
+    return export_model(model)
+
+
+def format_notes(plan: Plan, format: Format) -> Iterator[str]:
+    if format not in STORED_WIDTHS:
+        return
+    weights = {
+        n: w
+        for n, w in plan.weights.items()
+        if format == "qdq" or (len(w.view.shape) == 2 and any(u.weight == n for u in plan.uses.values()))
+    }
+    if wider := [name for name, weight in weights.items() if (stored_width(weight, format) or 8) > weight.bits]:
+        widths = " or ".join(map(str, STORED_WIDTHS[format]))
+        yield (
+            f"{format} holds plain integers of {widths} bits, so {len(wider)} weights take more bits than their codes "
+            f"({listed(wider, 2)}). `quantize --format {format}` at such a width, with the default method, avoids that."
+        )

@@ -15,7 +15,7 @@ def correct_biases(wiring: Wiring) -> None:
     A layer without a bias gets one. A shared bias is copied, not changed.
     """
     builder, outputs = wiring.builder, output_names(wiring.builder.graph)
-    for node, use in wiring.uses("float", "static", "dynamic"):
+    for node, use in wiring.uses():
         if use.correction is None:
             continue
         correction = use.correction.astype(node.inputs[1].dtype)

@@ -6,10 +6,11 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from qcompress.model.graph import constants, optional_input, to_variable, values_of
+from qcompress.model.marks import marked
 from qcompress.passes.builder import Builder
 from qcompress.passes.emit.packing import int64s, unpacked
 from qcompress.passes.emit.wiring import Wiring, scale_of
-from qcompress.plan import SAFE_LEVEL, Array, Outliers, Range, Weight
+from qcompress.plan import Array, Blocks, Grid, Outliers, Range, Weight
 
 DECODER_BYTES = 192
 """About what the unpacking nodes add to the file. A weight that would save less is stored as plain bytes."""
@@ -26,13 +27,13 @@ def decode_weights(wiring: Wiring) -> None:
     """
     builder, plan = wiring.builder, wiring.plan
     integer_uses = defaultdict(list)
-    for node, use in wiring.uses("static", "dynamic"):
-        integer_uses[use.weight].append((node, use))
+    for node, use in wiring.uses():
+        if wiring.on_int8(use):
+            integer_uses[use.weight].append((node, use))
     for tensor in constants(builder.graph):
         if (weight := plan.weights.get(tensor.name)) is None:
             continue
-        # uint8 weights cannot saturate, but int8 ones are faster, so only the widest levels pay for them.
-        zero = 128 if tensor.name in integer_uses and np.abs(weight.grid.levels.astype(int)).max() > SAFE_LEVEL else 0
+        zero = wiring.zero_point(tensor.name)
         levels, scales = _levels(builder, weight, zero), builder.constant(weight.grid.scales)
         if weight.outliers:
             levels = _with_outliers(builder, levels, weight, weight.outliers)
@@ -41,7 +42,8 @@ def decode_weights(wiring: Wiring) -> None:
             zeros = np.full(weight.view.rows, zero, np.uint8 if zero else np.int8)
             node.inputs[1] = builder.add("DequantizeLinear", integers, scales, zeros, axis=weight.view.row_axes[0])
             if use.kernel == "static" and (bias := optional_input(node, 2)):
-                node.inputs[2] = _integer_bias(builder, values_of(bias), scales, plan.ranges[node.inputs[0].name])
+                grid = use.table.output if use.table else plan.ranges[node.inputs[0].name]
+                node.inputs[2] = _integer_bias(builder, values_of(bias), scales, grid)
         if tensor.outputs:
             _decode_to_float(builder, tensor, weight, levels, zero)
 
@@ -49,8 +51,8 @@ def decode_weights(wiring: Wiring) -> None:
 def _levels(builder: Builder, weight: Weight, zero: int) -> gs.Tensor:
     table = (weight.grid.levels.astype(int) + zero).astype(np.uint8 if zero else np.int8)
     if weight.view.size * (8 - weight.bits) // 8 <= DECODER_BYTES + (1 << weight.bits):
-        return builder.constant(table[weight.codes])
-    return unpacked(builder, weight.codes, weight.bits, table)
+        return marked(builder.constant(table[weight.codes]), weight)
+    return marked(unpacked(builder, weight.codes, weight.bits, table), weight)
 
 
 def _with_outliers(builder: Builder, levels: gs.Tensor, weight: Weight, outliers: Outliers) -> gs.Tensor:
@@ -77,8 +79,34 @@ def _decode_to_float(builder: Builder, tensor: gs.Constant, weight: Weight, leve
     values = levels if weight.outliers else builder.add("Cast", levels, to=TensorProto.FLOAT)
     if zero:
         values = builder.add("Sub", values, np.array(zero, np.float32))
-    values = as_type(builder, builder.add("Mul", values, weight.view.spread(weight.grid.scales)), tensor.dtype)
-    values.inputs[0].outputs[0] = to_variable(tensor)
+    stand_for(builder, tensor, scaled(builder, values, weight))
+
+
+def scaled(builder: Builder, levels: gs.Tensor, weight: Weight) -> gs.Tensor:
+    if weight.grid.blocks is None:
+        return builder.add("Mul", levels, weight.steps())
+    scales = by_column(builder, run_scales(builder, weight.grid, weight.grid.blocks), weight)
+    return builder.add("Mul", levels, builder.add("Transpose", scales) if weight.view.row_axes == (1,) else scales)
+
+
+def stand_for(builder: Builder, tensor: gs.Constant, floats: gs.Tensor) -> None:
+    """Let a node's float32 output take a weight's place."""
+    as_type(builder, floats, tensor.dtype).inputs[0].outputs[0] = to_variable(tensor)
+
+
+def run_scales(builder: Builder, grid: Grid, blocks: Blocks, picks: gs.Tensor | None = None) -> gs.Tensor:
+    """`[rows, runs]`, of all rows or of the picked ones."""
+    factors, scales = (
+        a if picks is None else builder.add("Gather", a, picks) for a in (blocks.factors, grid.scales[:, None])
+    )
+    return builder.add("Mul", builder.add("Cast", factors, to=TensorProto.FLOAT), scales)
+
+
+def by_column(builder: Builder, by_run: gs.Tensor, weight: Weight) -> gs.Tensor:
+    assert weight.grid.blocks
+    bounds = (np.array(value, np.int32) for value in (0, weight.view.columns, 1))
+    runs = builder.add("Div", builder.add("Range", *bounds), np.array(weight.grid.blocks.size, np.int32))
+    return builder.add("Gather", by_run, runs, axis=1)
 
 
 def _integer_bias(builder: Builder, bias: Array, scales: gs.Constant, input_range: Range) -> gs.Tensor:

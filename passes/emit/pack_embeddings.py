@@ -3,14 +3,18 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from qcompress.model.layers import is_row_lookup
+from qcompress.model.marks import marked
 from qcompress.passes.builder import Builder, disconnect
-from qcompress.passes.emit.decode_weights import as_type, patched
+from qcompress.passes.emit.decode_weights import as_type, by_column, patched, run_scales
 from qcompress.passes.emit.packing import int64s, unpacked
 from qcompress.passes.emit.wiring import Wiring
 from qcompress.plan import Outliers, Weight
 
 MIN_SIZE = 1 << 18
 """A smaller table costs less as float in memory than its decoding would in time."""
+
+MAX_FOLDED = 1 << 28
+"""onnxruntime does not fold a tensor of this many floats."""
 
 
 def pack_embeddings(wiring: Wiring) -> None:
@@ -23,22 +27,29 @@ def pack_embeddings(wiring: Wiring) -> None:
     """
     builder = wiring.builder
     for node in wiring.nodes.values():
-        if not is_row_lookup(node) or len((table := node.inputs[0]).outputs) > 1:
+        if not node.inputs or not is_row_lookup(node) or len((table := node.inputs[0]).outputs) > 1:
             continue
         weight = wiring.plan.weights.get(table.name)
-        if weight and weight.view.size >= MIN_SIZE and weight.grid.squeeze is None:
+        if (
+            weight
+            and weight.view.size >= (MAX_FOLDED if wiring.format == "float" else MIN_SIZE)
+            and weight.grid.squeeze is None
+        ):
             ids, result = node.inputs[1], node.outputs[0]
             disconnect(node)
             rows = as_type(builder, _rows(builder, weight, builder.add("Reshape", ids, int64s(-1))), table.dtype)
             shape = builder.add("Concat", builder.add("Shape", ids), int64s(weight.view.shape[1]), axis=0)
-            builder.add("Reshape", rows, shape, output=result)
+            builder.add("Reshape", rows, shape, output=result).inputs[0].name = node.name
 
 
 def _rows(builder: Builder, weight: Weight, picks: gs.Tensor) -> gs.Tensor:
-    levels = unpacked(builder, weight.codes, weight.bits, weight.grid.levels.astype(np.float32), picks)
+    grid = weight.grid
+    levels = marked(unpacked(builder, weight.codes, weight.bits, grid.levels.astype(np.float32), picks), weight)
     if weight.outliers:
         levels = builder.add("Add", levels, _excesses(builder, weight, weight.outliers, picks))
-    return builder.add("Mul", levels, builder.add("Gather", weight.grid.scales[:, None], picks))
+    if grid.blocks:
+        return builder.add("Mul", levels, by_column(builder, run_scales(builder, grid, grid.blocks, picks), weight))
+    return builder.add("Mul", levels, builder.add("Gather", grid.scales[:, None], picks))
 
 
 def _excesses(builder: Builder, weight: Weight, outliers: Outliers, picks: gs.Tensor) -> gs.Tensor:

@@ -20,10 +20,7 @@ def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.
     """
     rows = codes.reshape(1, -1) if picks is None else codes
     per_word, length = -(-8 // bits), rows.shape[1]
-    digits = np.pad(rows, ((0, 0), (0, -length % per_word))).reshape(len(rows), -1, per_word)
-    words = np.zeros(digits.shape[:2], np.uint16)
-    for place in range(per_word):
-        words |= digits[..., place].astype(np.uint16) << (bits * place)
+    words = words_of(rows, bits)
     low = builder.constant(words.astype(np.uint8))
     index = builder.add("Cast", low if picks is None else builder.add("Gather", low, picks), to=TensorProto.INT32)
     if high_bits := bits * per_word - 8:
@@ -31,9 +28,18 @@ def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.
         index = builder.add("Add", index, high)
     values = builder.add("Gather", _word_table(builder, bits, per_word, table), index)
     if length % per_word:
-        padded = builder.add("Reshape", values, int64s(-1, digits[0].size))
+        padded = builder.add("Reshape", values, int64s(-1, words.shape[1] * per_word))
         values = builder.add("Slice", padded, int64s(0), int64s(length), int64s(1))
     return builder.add("Reshape", values, int64s(*codes.shape) if picks is None else int64s(-1, length))
+
+
+def words_of(rows: Array, bits: int) -> Array:
+    per_word = -(-8 // bits)
+    digits = np.pad(rows, ((0, 0), (0, -rows.shape[1] % per_word))).reshape(len(rows), -1, per_word)
+    words = np.zeros(digits.shape[:2], np.uint16)
+    for place in range(per_word):
+        words |= digits[..., place].astype(np.uint16) << (bits * place)
+    return words
 
 
 def int64s(*values: int) -> Array:

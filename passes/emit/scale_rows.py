@@ -4,7 +4,7 @@ import onnx_graphsurgeon as gs
 from qcompress.model.graph import optional_input
 from qcompress.passes.builder import Builder
 from qcompress.passes.emit.wiring import Wiring
-from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
+from qcompress.plan import ROW_FLOOR, ROW_RANGE
 
 
 def scale_rows(wiring: Wiring) -> None:
@@ -16,7 +16,7 @@ def scale_rows(wiring: Wiring) -> None:
     A Gemm's bias moves to an Add at the end. Layers that read the same input share the work.
     """
     builder = wiring.builder
-    for node, _ in wiring.uses("dynamic"):
+    for node in (node for node, use in wiring.uses() if use.kernel == "dynamic"):
         scales, node.inputs[0] = _scaled(wiring, node.inputs[0])
         product, result = builder.reroute_output(node)
         if bias := optional_input(node, 2):
@@ -28,14 +28,12 @@ def scale_rows(wiring: Wiring) -> None:
 
 def _scaled(wiring: Wiring, tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
     builder = wiring.builder
-    scales = builder.once(("row scales", tensor.name), lambda: _row_scales(builder, tensor))
-    rows = builder.once(
-        ("rows", tensor.name), lambda: wiring.round_trip(builder.add("Div", tensor, scales), Range(1 / ROW_LEVEL, 128))
-    )
+    scales = builder.once(("row scales", tensor.name), lambda: row_peaks(builder, tensor))
+    rows = builder.once(("rows", tensor.name), lambda: wiring.round_trip(builder.add("Div", tensor, scales), ROW_RANGE))
     return scales, rows
 
 
-def _row_scales(builder: Builder, tensor: gs.Tensor) -> gs.Tensor:
+def row_peaks(builder: Builder, tensor: gs.Tensor) -> gs.Tensor:
     sizes = builder.add("Abs", tensor)
     if builder.graph.opset < 18:
         peaks = builder.add("ReduceMax", sizes, axes=[-1])

@@ -29,6 +29,6 @@ def rescale_channels(builder: Builder, bundle: Bundle, factors: Array) -> None:
 
 def _divide_columns(layer: Layer, factors: Array) -> None:
     view, weight = layer.view, values_of(layer.weight)
-    by_column = np.repeat(factors, view.size // view.rows * view.groups // len(factors))
+    by_column = np.repeat(factors, view.columns * view.groups // len(factors))
     rescaled = view.matrices(weight) / by_column.reshape(view.groups, 1, -1)
     layer.weight.values = np.ascontiguousarray(view.tensor(rescaled), weight.dtype)

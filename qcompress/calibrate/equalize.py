@@ -10,6 +10,7 @@ from qcompress.calibrate.regions import after_convs
 from qcompress.model.bundles import Bundle, find_bundles, find_matrix_inputs
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
+from qcompress.model.marks import mark_rescaled
 from qcompress.passes.builder import Builder, tidy
 from qcompress.passes.prepare.rescale_channels import rescale_channels
 from qcompress.settings import Settings
@@ -30,6 +31,7 @@ def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, rea
     free = [layer for layer, s in settings.items() if s.rounding == "feedback" and layer.weight.dtype == "float32"]
     builder, on_uint8 = Builder(model.graph), after_convs(model.graph)
     products = [layer for layer in free if layer.node.op == "MatMul" or layer.node.inputs[0].name not in on_uint8]
+    rescaled_names: list[str] = []
     for bundle in find_bundles(model.graph, free) + find_matrix_inputs(products):
         shape = (bundle.readers[0].input_channels,)
         probed = all(name in probe.tensors and probe.tensors[name].gain.shape == shape for name in bundle.tensors)
@@ -39,10 +41,12 @@ def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, rea
         if (factors == 1).all():
             continue
         rescale_channels(builder, bundle, factors.numpy())
+        rescaled_names += list(bundle.tensors) if bundle.makers else []
         for name in bundle.tensors if probed else ():
             rescaled = name if bundle.makers else bundle.readers[0].node.inputs[0].name
             probe.tensors[rescaled] = probe.tensors[name].rescaled(factors)
             probe.float32.add(rescaled)
+    mark_rescaled(model.header, rescaled_names)
     tidy(model.graph)
 
 
@@ -74,7 +78,8 @@ def _one_round(bundle: Bundle, applied: Tensor, settings: Mapping[Layer, Setting
     trials = (balances[:, None] * (_CAPS[:, None] / reach[:, None]).clamp(max=1)).flatten(0, 1)
     noise = ((trials**2 @ variances.T) * (trials**-2 @ costs.T)).sum(1)
     if bundle.makers:
-        noise += (((trials[:, None] * peaks).amax(2) / 255) ** 2 / 12 * (trials**-2 @ gains.T)).sum(1)
+        steps = 2 ** min(settings[layer].table_bits or 8 for layer in bundle.readers) - 1
+        noise += (((trials[:, None] * peaks).amax(2) / steps) ** 2 / 12 * (trials**-2 @ gains.T)).sum(1)
     least = _LEAST_GAIN if bundle.makers else _LEAST_GAIN_OF_MUL
     return trials[noise.argmin()] if noise.min() * least < noise[0] else None
 

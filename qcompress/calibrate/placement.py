@@ -49,6 +49,7 @@ def place(graph: gs.Graph, settings: Mapping[Layer, Settings], probe: Probe, has
         layer: settings[layer]
         for layer, reason in reasons.items()
         if has_data
+        and not settings[layer].grouped
         and not reason
         and (layer.node.op == "Conv" or (layer.node.op == "Gemm" and layer.node.inputs[0].name in reached))
     }
@@ -60,6 +61,9 @@ def place(graph: gs.Graph, settings: Mapping[Layer, Settings], probe: Probe, has
         placement.kernels |= {unit.layer.key: "static"} if unit.layer else {}
     for layer, reason in reasons.items():
         if layer.key in placement.kernels or layer.is_lookup:
+            continue
+        if not reason and settings[layer].grouped:
+            placement.kernels[layer.key] = "blockwise"
             continue
         if not reason:
             reason = refusals[layer] if layer.node.op == "Conv" else _dynamic_obstacle(layer, settings[layer], probe)
@@ -73,6 +77,8 @@ def place(graph: gs.Graph, settings: Mapping[Layer, Settings], probe: Probe, has
 def _obstacle(layer: Layer, settings: Settings, has_data: bool) -> str | None:
     if settings.act_bits == "float":
         return "act_bits is float"
+    if settings.float_kernel:
+        return "the format has no int8 kernel for it"
     if not layer.linear:
         return f"qcompress has no int8 form for this {layer.node.op}"
     if any(node.op == "DequantizeLinear" for node in layer.node.inputs[0].inputs):

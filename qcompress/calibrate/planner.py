@@ -13,20 +13,17 @@ from qcompress.calibrate.walk import Walk
 from qcompress.calibrate.weights import least_scales, outliers_of, weight_without_data
 from qcompress.data.dataset import Dataset, Feed
 from qcompress.model.graph import Model
-from qcompress.model.layers import Layer
+from qcompress.model.layers import Layer, end_layers
 from qcompress.plan import Plan, Planned, Use
 from qcompress.progress import Progress, track
 from qcompress.quantizers.outliers import BITS_AN_OUTLIER
 from qcompress.search.floors import least_bits
 from qcompress.search.sensitivity import cautious_ranks, sensitivities_of, shake_weights
-from qcompress.search.widths import Candidate, raise_widths
-from qcompress.settings import Settings
+from qcompress.search.widths import Candidate, choose_widths
+from qcompress.settings import Config, Settings
 
 PROBE_SAMPLES, PROBE_BATCH, PROBE_BYTES = 25, 8, 1 << 30
 SHAKEN_BATCHES = 4
-
-FRAGILE_NOISE, MAX_BONUS_BITS = 10 ** (-16 / 10), 8 * 32_000
-"""A model this noisy gets up to one more bit a weight. The cap keeps that to small models."""
 
 MAX_STREAM_BYTES = 1 << 30
 """Unless the user gives a number of samples, each of the walk's two networks keeps at most this much."""
@@ -39,9 +36,9 @@ class Job:
     """Of the layers to quantize, in graph order."""
     data: Dataset | None
     synthetic: Sequence[Feed]
-    """What the probe runs on where there is no data. Nothing is fitted to it."""
+    """What the probe runs on where there is no data. No weight is regressed on it."""
     limit_memory: bool
-    extra_bits: float
+    config: Config
     seed: int
     progress: Progress
 
@@ -88,20 +85,26 @@ def _probe(job: Job) -> tuple[Probe, list[Feed]]:
 
 
 def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:
-    free = {layer.weight_name: (layer, s.bits) for layer, s in job.settings.items() if job.extra_bits and not s.pinned}
-    ranks = sensitivities if job.data else cautious_ranks(list(job.settings), sensitivities)
-    candidates = {
-        name: Candidate(layer.view.size, least_bits(layer, bits, sensitivities[name]), ranks[name])
-        for name, (layer, bits) in free.items()
-    }
-    budget = sum((bits + job.extra_bits - candidates[name].bits) * x.view.size for name, (x, bits) in free.items())
-    masks = (outliers_of(layer, job.settings[layer]) for layer, _ in free.values())
-    budget -= BITS_AN_OUTLIER * sum(int(mask.sum()) for mask in masks if mask is not None)
-    widths = raise_widths(candidates, max(budget, 0))
-    # Judged as if 4 bits had been asked for, so that a lower width still gives a smaller file.
-    if sum(sensitivities[name] / 4 ** (widths[name] - bits + 4) for name, (_, bits) in free.items()) > FRAGILE_NOISE:
-        bonus = min(sum(candidate.size for candidate in candidates.values()), MAX_BONUS_BITS)
-        widths = raise_widths(candidates, max(budget, 0) + bonus)
+    layers, extra_bits = list(job.settings), job.config.extra_bits
+    free = {layer.weight_name: (layer, s) for layer, s in job.settings.items() if extra_bits and not s.pinned}
+    ranks = sensitivities if job.data else cautious_ranks(layers, sensitivities)
+    ends = {layer.weight_name for layer in end_layers(layers)}
+    candidates = {}
+    for name, (layer, settings) in free.items():
+        # As in its paper, llt widens only the two ends.
+        is_fixed = job.config.whole_network if name in ends else settings.method == "llt"
+        least = settings.bits if is_fixed and name in ends else least_bits(layer, settings, sensitivities[name])
+        candidates[name] = Candidate(
+            layer.view.size,
+            settings.bits,
+            least,
+            sensitivities[name],
+            0 if is_fixed else ranks[name],
+            settings.stored_widths,
+        )
+    masks = (outliers_of(layer, settings) for layer, settings in free.values())
+    spent = BITS_AN_OUTLIER * sum(int(mask.sum()) for mask in masks if mask is not None)
+    widths = choose_widths(candidates, extra_bits, spent)
     return {
         layer: msgspec.structs.replace(settings, bits=widths.get(layer.weight_name, settings.bits))
         for layer, settings in job.settings.items()

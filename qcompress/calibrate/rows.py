@@ -25,7 +25,7 @@ class RowSampler:
     def __init__(self, layer: Layer, outputs: Sequence[Tensor], masks: Masks, random: torch.Generator) -> None:
         self._layer = layer
         positions = [_positions(layer, output, mask) for output, mask in zip(outputs, masks, strict=True)]
-        columns = layer.view.size // layer.view.rows
+        columns = layer.view.columns
         wanted = min(
             max(ROWS_A_COLUMN * columns, MIN_ROWS), max(_MAX_VALUES // (columns * layer.view.groups), 2 * columns)
         )

@@ -22,13 +22,13 @@ _UNCACHED_ROWS = 2
 
 def float_time(layer: Layer) -> float:
     """For each output value, with the activation and the layout changes that go with it."""
-    return layer.view.size / layer.view.rows + CONVERSION
+    return layer.view.columns + CONVERSION
 
 
 def static_saving(layer: Layer, bits: int) -> float:
     """For each output value, between neighbours that are uint8 too."""
     view = layer.view
-    saved = _SHARE_SAVED[bits < 8] * view.size / view.rows - _REQUANTIZING
+    saved = _SHARE_SAVED[bits < 8] * view.columns - _REQUANTIZING
     if view.groups == 1:
         return saved
     if view.groups == view.rows == layer.input_channels:
@@ -44,7 +44,7 @@ def unfolding_cost(layer: Layer) -> float:
     """
     if not layer.kernel or layer.view.groups > 1 or layer.input_channels % 4 == 0:
         return 0
-    return (_WINDOW_COPY + _TAP_COPY * layer.view.size / layer.view.rows) / layer.view.rows
+    return (_WINDOW_COPY + _TAP_COPY * layer.view.columns) / layer.view.rows
 
 
 def dynamic_saving(layer: Layer, bits: int, rows: float) -> float:

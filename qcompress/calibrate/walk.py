@@ -28,11 +28,12 @@ from qcompress.model.graph import (
     values_of,
 )
 from qcompress.model.layers import Layer
-from qcompress.plan import Array, Plan, Range, Use, Weight
+from qcompress.plan import ROW_RANGE, Array, Plan, Range, Table, Use, Weight
 from qcompress.progress import Progress, track
-from qcompress.quantizers.activation import choose_range, round_rows, round_to_range
+from qcompress.quantizers.activation import choose_range, round_to_range, row_peaks
 from qcompress.quantizers.curvature import measured_curvature, refit
 from qcompress.quantizers.fit import Problem
+from qcompress.quantizers.tables import code_counts, fit_table, look_up
 from qcompress.settings import Settings
 
 Stream = list[dict[str, Value]]
@@ -50,6 +51,7 @@ class Walk:
         self._weights: dict[str, Weight] = {}
         self._uses: dict[str, Use] = {}
         self._ranges: dict[str, Range] = {}
+        self._tables: dict[str, Table] = {}
 
     def run(self, feeds: Iterable[Feed], progress: Progress) -> Plan:
         for feed in feeds:
@@ -70,6 +72,8 @@ class Walk:
 
     def _advance(self, step: Step, layers: list[Layer]) -> None:
         inputs, targets, is_random = self._quantized_inputs(step), [], step.node.op in RANDOM_OPS
+        if layers and layers[0].linear:
+            self._narrow(inputs, step.reads[0], layers[0])
         for exact, values in zip(self._exact, inputs, strict=True):
             exact.update(step.run(exact))
             if is_random or (layers and layers[0].linear):
@@ -110,9 +114,26 @@ class Walk:
                 [other] = set(step.reads) - {name}
                 seen = [values[name].maximum(-values[other].clamp(min=0)) for values in inputs]
                 self._round(inputs, name, choose_range(seen))
-        if self._placement.kernels.get(step.key) == "dynamic":
-            inputs = [{name: round_rows(value) for name, value in values.items()} for values in inputs]
         return inputs
+
+    def _narrow(self, inputs: Stream, name: str, layer: Layer) -> None:
+        """Rounds a layer's input as only that layer sees it: row by row, or below 8 bits."""
+        settings, kernel = self._settings[layer], self._placement.kernels.get(layer.key)
+        table = None
+        if settings.table_bits:
+            batches = [
+                values[name] / row_peaks(values[name]) if kernel == "dynamic" else values[name] for values in inputs
+            ]
+            source = ROW_RANGE if kernel == "dynamic" else self._ranges.get(name) or choose_range(batches)
+            counts = np.sum([code_counts(batch, source) for batch in batches], 0)
+            table = self._tables[layer.key] = fit_table(counts, source, settings)
+        for values in inputs:
+            if kernel == "dynamic":
+                peaks = row_peaks(values[name])
+                rows = values[name] / peaks
+                values[name] = (look_up(rows, table) if table else round_to_range(rows, ROW_RANGE)).mul_(peaks)
+            elif table:
+                values[name] = look_up(values[name], table)
 
     def _is_rectified_term(self, tensor: gs.Tensor) -> bool:
         """Whether a tensor goes only into an integer Add, then a Relu. Its range waits for the other term."""
@@ -157,7 +178,8 @@ class Walk:
             for made in outputs:
                 made[key].movedim(layer.channel_axis, -1).add_(correction)
         kernel = self._placement.kernels.get(key, "float")
-        self._uses[key] = Use(layer.weight_name, kernel, None if correction is None else correction.numpy())
+        shift = None if correction is None else correction.numpy()
+        self._uses[key] = Use(layer.weight_name, kernel, shift, self._tables.get(key))
         return outputs
 
     def _skip_drift(self, layer: Layer, sampler: RowSampler) -> Tensor | float:
@@ -187,7 +209,9 @@ class Walk:
         """A static layer's bias is int32, in steps of the input's scale times the weight's. Leave it room."""
         floor, bias = np.full(layer.view.rows, MIN_SCALE), optional_input(layer.node, 2)
         if self._placement.kernels.get(layer.key) == "static" and bias is not None:
-            floor += np.abs(values_of(bias)) / (self._ranges[layer.node.inputs[0].name].scale * 2**28)
+            table = self._tables.get(layer.key)
+            grid = table.output if table else self._ranges[layer.node.inputs[0].name]
+            floor += np.abs(values_of(bias)) / (grid.scale * 2**28)
         if self._settings[layer].scales == "layer":
             floor[:] = floor.max()
         return torch.from_numpy(floor).float().view(layer.view.groups, -1)

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from qcompress.calibrate.probe import Channels
 from qcompress.model.layers import Layer
-from qcompress.plan import SAFE_LEVEL, Grid, Outliers, Weight
+from qcompress.plan import SAFE_LEVEL, Blocks, Grid, Outliers, Weight
 from qcompress.quantizers.assumed import assumed_curvature
 from qcompress.quantizers.curvature import Curvature
 from qcompress.quantizers.feedback import Exceptions
 from qcompress.quantizers.fit import Problem, fit_layer
 from qcompress.quantizers.outliers import MAX_BITS, find_outliers, least_steps
-from qcompress.quantizers.zeros import is_pruned
+from qcompress.quantizers.zeros import is_pruned, smallest
 from qcompress.settings import Settings
 
 MIN_SCALE = 1e-20
@@ -22,18 +22,30 @@ def make_problem(
     layer: Layer, settings: Settings, weights: Tensor, curvature: Curvature | None, min_scales: Tensor | None
 ) -> Problem:
     """`min_scales` is given for a weight that an int8 kernel reads."""
-    original = layer.matrices()
-    zeros = torch.from_numpy(original == 0) if settings.bits > 1 and is_pruned(original) else None
+    zeros = zeros_of(layer, settings)
     floor = least_scales(layer) if min_scales is None else min_scales
-    limit = SAFE_LEVEL if min_scales is not None and settings.bits < 8 else 127
+    limit = level_limit(settings, on_int8=min_scales is not None)
     outliers = outliers_of(layer, settings)
     steps = None if outliers is None else least_steps(weights, outliers, None if min_scales is None else limit)
     return Problem(weights, curvature, floor, limit, Exceptions(zeros, outliers, steps))
 
 
+def level_limit(settings: Settings, on_int8: bool) -> int:
+    return SAFE_LEVEL if on_int8 and (settings.bits < 8 or settings.stored_widths) else 127
+
+
+def zeros_of(layer: Layer, settings: Settings) -> Tensor | None:
+    """The weights that are pruned already, or are to be."""
+    matrices = layer.matrices()
+    if settings.prune:
+        return torch.from_numpy(smallest(matrices, settings.prune, by_row=settings.scales == "channel"))
+    return torch.from_numpy(matrices == 0) if settings.bits > 1 and is_pruned(matrices) else None
+
+
 def outliers_of(layer: Layer, settings: Settings) -> Tensor | None:
     """The papers' plain quantizers have none."""
-    if settings.rounding == "nearest" or settings.scales == "layer" or settings.bits > MAX_BITS:
+    is_plain = settings.rounding == "nearest" or settings.scales == "layer" or settings.stored_widths
+    if is_plain or settings.bits > MAX_BITS or settings.prune:
         return None
     matrices = layer.matrices()
     return None if is_pruned(matrices) else find_outliers(torch.from_numpy(matrices))
@@ -49,7 +61,8 @@ def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
         places = np.flatnonzero(view.tensor(mask.numpy()))
         levels = view.tensor((problem.weights / scales[..., None]).numpy()).flat[places]
         outliers = Outliers(places.astype(np.int32), levels.round().astype(np.int16))
-    grid = Grid(fit.codebook.levels.astype(np.int8), scales.flatten().numpy(), squeeze)
+    blocks = None if fit.block_factors is None else Blocks(settings.group_size, fit.block_factors.char().numpy())
+    grid = Grid(fit.codebook.levels.astype(np.int8), scales.flatten().numpy(), squeeze, blocks)
     return Weight(view, fit.codebook.method, codes, {settings.bits: grid}, outliers)
 
 

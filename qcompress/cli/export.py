@@ -10,11 +10,12 @@ from qcompress.cli.options import PATH
 @click.command()
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: SOURCE's name, with .onnx]")
-@options.file_format
+@options.file_format("packed", "packed")
 @options.pytorch
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:
     """Write the ONNX file of SOURCE, a .qcz archive or a PyTorch model."""
     from qcompress.cli import render
+    from qcompress.reports.rows import export_parts
 
-    render.show(qcompress.export(**arguments), render.export_rows, as_json)
+    render.show(qcompress.export(**arguments), export_parts, as_json)

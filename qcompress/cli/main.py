@@ -7,8 +7,10 @@ from typing import Any
 
 import click
 
+from qcompress.cli.bench import bench
 from qcompress.cli.diff import diff
 from qcompress.cli.export import export
+from qcompress.cli.inspect import inspect
 from qcompress.cli.quantize import quantize
 from qcompress.errors import UserError, printable
 
@@ -35,7 +37,11 @@ class _Commands(click.Group):
         ctx.exit(code)
 
 
-@click.group(cls=_Commands, commands=[quantize, export, diff], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[quantize, export, diff, inspect, bench],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="qcompress")
 def main() -> None:
     """Compress trained models to 1-8 bits, as standard ONNX that stock onnxruntime runs.

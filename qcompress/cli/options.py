@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from qcompress.choices import Format, Preprocess
+from qcompress.choices import Device, Format, Precision, Preprocess
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -20,11 +20,25 @@ def one_of(literal: Any) -> click.Choice[Any]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-file_format = click.option("--format", type=one_of(Format), default="packed", help="How the ONNX file holds weights.")
+provider = click.option("--provider", type=one_of(Device), default="cpu", help="Where onnxruntime runs the models.")
 
 
 def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def file_format(default: str | None, about: str) -> Callable[[Command], Command]:
+    return _group(
+        click.option(
+            "--format",
+            type=one_of(Format),
+            default=default,
+            help=f"How the ONNX file holds weights.  [default: {about}]",
+        ),
+        click.option(
+            "--precision", type=one_of(Precision), default="original", help="For --format float: what it computes in."
+        ),
+    )
 
 
 data_reading = _group(
@@ -38,6 +52,7 @@ data_reading = _group(
     click.option("--mean", metavar="R,G,B", help="Subtract this from pixels in 0..1, in the model's channel order."),
     click.option("--std", metavar="R,G,B", help="Then divide by this."),
     click.option("--bgr", is_flag=True, help="The model takes blue first."),
+    click.option("--labels", type=PATH, help="For images: a folder of true pictures or YOLO boxes, or a COCO file."),
     click.option("--tokenizer", metavar="PATH|NAME", help="For text: a tokenizer.json, its folder, or a hub name."),
     click.option("--text-column", metavar="NAME", multiple=True, help="The column of text; twice for pairs."),
     click.option("--max-length", type=int, metavar="N", help="Tokens a sample.  [default: the tokenizer's, or 128]"),

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import qcompress
-from qcompress.choices import ActBits, Method, Rounding
+from qcompress.choices import ActBits, Device, Loss, Method, Rounding
 from qcompress.cli import options
 from qcompress.cli.options import GATE_MISSED, PATH, one_of
 
@@ -18,7 +18,14 @@ from qcompress.cli.options import GATE_MISSED, PATH, one_of
 @click.option("--eval-data", type=PATH, help="Samples to measure the result on.  [default: held out from --data]")
 @click.option("--samples", type=int, metavar="N", help="How many samples calibrate.  [default: up to 512]")
 @click.option("--rounding", type=one_of(Rounding), help="How weights take levels.  [default: feedback]")
-@options.file_format
+@click.option("--prune", type=float, metavar="FRACTION", help="First set this share of each layer's weights to zero.")
+@click.option("--epochs", type=int, metavar="E", help="Passes of fine-tuning over --data.  [default: 0; a few for llt]")
+@click.option("--augment", is_flag=True, help="Shift and mirror pictures, or jitter point clouds, in training.")
+@click.option("--loss", type=one_of(Loss), default="distill", help="Learn from the float model, or from labels.")
+@click.option("--device", type=one_of(Device), default="cpu", help="Where torch trains.")
+@click.option("--resume", is_flag=True, help="Go on from the checkpoint that an interrupted run left.")
+@options.file_format(None, "packed, or float on cuda")
+@options.provider
 @click.option("--config", type=PATH, help="A TOML file of settings by layer name or operator type.")
 @click.option("--seed", type=int, default=0, metavar="N", help="The same seed gives the same bytes.")
 @options.data_reading
@@ -31,9 +38,10 @@ def quantize(as_json: bool, **arguments: Any) -> None:
     Writes an ONNX file and, beside it, a .qcz archive from which `export` writes it again.
     """
     from qcompress.cli import render  # rich and the library load after --help has had its chance.
+    from qcompress.reports.rows import summary_parts
 
     with render.progress_display() as progress:
         summary = qcompress.quantize(**arguments, progress=progress)
-    render.show(summary, render.summary_rows, as_json)
+    render.show(summary, summary_parts, as_json)
     if summary.comparison and summary.comparison.not_finite:
         raise click.exceptions.Exit(GATE_MISSED)

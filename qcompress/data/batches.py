@@ -1,6 +1,6 @@
 """Batches from Python: a DataLoader, or any other iterable."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,25 @@ from qcompress.plan import Array
 
 MAX_HELD_BYTES = 8 << 30
 MAX_BATCHES = 1_000_000
+_GROUP_BYTES, _GROUP_BATCHES = 4 << 20, 256
 
 
 def batch_shard(batch: Any, inputs: list[Input], name: str) -> Shard:
+    arrays = _arrays(batch, inputs, name)
+    return Shard(name, lambda: arrays)
+
+
+def _arrays(batch: Any, inputs: list[Input], name: str) -> dict[str, Array]:
     try:
-        arrays = _named(batch, [spec.name for spec in inputs if not spec.optional], name)
+        return _named(batch, [spec.name for spec in inputs if not spec.optional], name)
     except (ValueError, TypeError) as error:
         raise UserError(f"{name} does not hold plain arrays ({error}). Give arrays or tensors.") from None
-    return Shard(name, lambda: arrays)
+
+
+def _held(batch: Any, inputs: list[Input], index: int) -> tuple[Shard, int]:
+    """A copy, as an iterable may fill one buffer again and again, and its bytes."""
+    arrays = {key: array.copy() for key, array in _arrays(batch, inputs, f"Batch {index}").items()}
+    return Shard(f"Batch {index}", lambda: arrays), sum(array.nbytes for array in arrays.values())
 
 
 def _named(batch: Any, names: list[str], where: str) -> dict[str, Array]:
@@ -37,11 +48,27 @@ def _named(batch: Any, names: list[str], where: str) -> dict[str, Array]:
     return dict(zip([*names, LABELS], map(to_array, parts), strict=False))
 
 
+def is_loader(batches: object) -> bool:
+    return all(hasattr(getattr(batches, part, None), "__len__") for part in ("dataset", "batch_sampler"))
+
+
+def batch_groups(batches: Iterable[Any], inputs: list[Input]) -> Iterator[Source]:
+    """An iterable of any length, some batches at a time."""
+    shards: list[Shard] = []
+    size, index = 0, -1
+    for index, batch in enumerate(batches):
+        if size > _GROUP_BYTES or len(shards) >= _GROUP_BATCHES:
+            yield ArraySource(shards, inputs, among_others=True)
+            shards, size = [], 0
+        shard, more = _held(batch, inputs, index)
+        shards.append(shard)
+        size += more
+    yield ArraySource(shards, inputs, among_others=index > 0)
+
+
 def open_batches(batches: Iterable[Any], inputs: list[Input], enough: int | None) -> Source:
     """Given `enough`, an iterable that must be held in memory keeps only about that many samples, evenly spread."""
-    if hasattr(getattr(batches, "dataset", None), "__len__") and hasattr(
-        getattr(batches, "batch_sampler", None), "__len__"
-    ):
+    if is_loader(batches):
         return _LoaderSource(batches, inputs)
     kept: list[tuple[Shard, int, int]] = []
     stride, samples, size = 1, 0, 0
@@ -50,10 +77,8 @@ def open_batches(batches: Iterable[Any], inputs: list[Input], enough: int | None
             raise UserError("The data gives over a million batches or 8 GiB. Cut it short, or give a DataLoader.")
         if index % stride:
             continue
-        # An iterable may fill one buffer again and again.
-        arrays = {key: array.copy() for key, array in batch_shard(batch, inputs, f"Batch {index}").load().items()}
-        shard = batch_shard(arrays, inputs, f"Batch {index}")
-        kept.append((shard, len(ArraySource([shard], inputs)), sum(array.nbytes for array in arrays.values())))
+        shard, more = _held(batch, inputs, index)
+        kept.append((shard, len(ArraySource([shard], inputs)), more))
         samples, size = samples + kept[-1][1], size + kept[-1][2]
         if enough and samples > 2 * enough + 2 * kept[-1][1]:
             kept, stride = kept[::2], 2 * stride
@@ -76,6 +101,9 @@ class _LoaderSource:
 
     def kind(self, sample: int) -> Hashable:
         return sample if self._loader.batch_size == 1 else None
+
+    def describe(self, sample: int) -> str:
+        return ""
 
     def read(self, samples: Array) -> Chunk:
         batch = self._loader.collate_fn([self._loader.dataset[self._keys[sample]] for sample in samples])

@@ -1,9 +1,9 @@
 """Samples checked against a model's inputs, and cut into the batches that it takes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,8 +20,20 @@ Feed = dict[str, Array]
 class Batch:
     feed: Feed
     labels: Array | None
-    count: int
-    """Without the repeats that fill a batch of fixed size."""
+    samples: Array
+    """Their numbers, without the repeats that fill a batch of fixed size."""
+    data: "Dataset"
+
+    @property
+    def count(self) -> int:
+        return len(self.samples)
+
+    def trimmed(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs or outputs, without those repeats."""
+        fed = self.data.batch_size if self.data.fixed_batch else self.count
+        return {
+            k: v[: self.count] if isinstance(v, np.ndarray) and v.shape[:1] == (fed,) else v for k, v in arrays.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,10 @@ class Dataset:
             if (array := chunk.arrays.get(spec.name)) is not None:
                 values = converted(spec, array, filled, self.options, f"{chunk.where}: {spec.name!r}")
                 feed[spec.name] = values[0, ...] if spec.takes_whole_feeds(array) else values
-        return Batch(feed, None if chunk.labels is None else chunk.labels[: len(samples)], len(samples))
+        return Batch(feed, None if chunk.labels is None else chunk.labels[: len(samples)], samples, self)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.read, self.batches())
 
     def feeds(self) -> Iterator[Feed]:
-        return (self.read(samples).feed for samples in self.batches())
+        return (batch.feed for batch in self)

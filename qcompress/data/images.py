@@ -1,7 +1,7 @@
 """A folder of images, decoded to the size and layout that the model takes."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,9 @@ from qcompress.data.options import DataOptions, Size
 from qcompress.data.signature import Input
 from qcompress.data.source import Chunk
 from qcompress.data.table import read_table
+from qcompress.data.truths import coco_boxes, stacked, yolo_boxes
 from qcompress.errors import UserError, listed
+from qcompress.files import visible_files
 from qcompress.plan import Array
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
@@ -31,7 +33,33 @@ class ImageSource:
             self._resize = round(max(self._size) / IMAGENET_CROP)
         elif options.resize is None and options.crop is None:
             self._resize = fixed
-        self._labels, self.classes = _labels(folder, files)
+        self._labels, self.classes = (None, None) if options.labels else _labels(folder, files)
+        self._truths = self._open_truths(Path(options.labels)) if options.labels else None
+
+    def _open_truths(self, path: Path) -> Callable[[list[Path]], Array]:
+        if self._size not in (None, self._resize):
+            raise UserError(
+                "A crop would cut images but not their --labels. Give --resize HxW, the model's size, or none."
+            )
+        if not path.is_dir():
+            boxes = coco_boxes(path)
+            return lambda images: stacked(list(map(boxes, images)))
+        stems = {file.stem.casefold() for file in self._files}
+        found = [file for file in visible_files(path) if file.stem.casefold() in stems]
+        texts, pictures = (
+            {f.stem.casefold(): f for f in found if f.suffix.lower() in kinds} for kinds in ((".txt",), IMAGE_SUFFIXES)
+        )
+        if len(stems) < len(self._files):
+            raise UserError(
+                f"--labels go by the images' names, and two images in {self._folder} share one. Rename one."
+            )
+        if texts:
+            return lambda images: stacked([yolo_boxes(texts.get(image.stem.casefold())) for image in images])
+        if missing := sorted(stems - pictures.keys()):
+            raise UserError(
+                f"{path} has no picture or .txt file named {listed(missing, 3)}. Name each after its image."
+            )
+        return lambda images: self._stack([_decode(pictures[image.stem.casefold()], self._mode) for image in images])
 
     def __len__(self) -> int:
         return len(self._files)
@@ -40,10 +68,21 @@ class ImageSource:
         return None if self._size or isinstance(self._resize, tuple) else sample
 
     def read(self, samples: Array) -> Chunk:
-        pixels = np.stack([np.atleast_3d(np.asarray(self._fitted(self._files[sample]))) for sample in samples])
-        arrays = {self._spec.name: pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels}
-        where = self._files[samples[0]] if len(samples) == 1 else self._folder
-        return Chunk(arrays, None if self._labels is None else self._labels[samples], str(where))
+        files = [self._files[sample] for sample in samples]
+        labels = self._truths(files) if self._truths else None if self._labels is None else self._labels[samples]
+        pixels = self._stack(list(map(self._fitted, files)))
+        return Chunk({self._spec.name: pixels}, labels, str(files[0] if len(files) == 1 else self._folder))
+
+    def describe(self, sample: int) -> str:
+        return self._files[sample].relative_to(self._folder).as_posix()
+
+    def _stack(self, images: list[Image.Image]) -> Array:
+        if len({image.size for image in images}) > 1:
+            raise UserError(
+                "The pictures in --labels differ in size, but the model's outputs will not. Scale them alike."
+            )
+        pixels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
+        return pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels
 
     def _fitted(self, path: Path) -> Image.Image:
         image = _decode(path, self._mode)

@@ -1,14 +1,14 @@
 """From what the user gives as data to a Dataset."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qcompress.data.arrays import ARRAY_SUFFIXES, ArraySource, file_shard
-from qcompress.data.batches import batch_shard, open_batches
+from qcompress.data.batches import batch_groups, batch_shard, is_loader, open_batches
 from qcompress.data.dataset import Dataset
 from qcompress.data.images import IMAGE_SUFFIXES, ImageSource
 from qcompress.data.options import DataOptions
@@ -16,7 +16,7 @@ from qcompress.data.signature import Input
 from qcompress.data.source import Source
 from qcompress.data.text import TEXT_SUFFIXES, TextSource
 from qcompress.errors import UserError
-from qcompress.files import PathLike
+from qcompress.files import PathLike, visible_files
 
 DataSource = PathLike | Mapping[str, Any] | Iterable[Any]
 
@@ -29,11 +29,23 @@ _MAX_TOKEN_BATCH = 16
 def open_dataset(data: DataSource, inputs: list[Input], options: DataOptions, enough: int | None = None) -> Dataset:
     """`enough` is the most samples that the caller will use, if it will not use all."""
     name = str(data) if isinstance(data, str | os.PathLike) else "The data"
-    source = _open_source(data, inputs, options, enough)
+    return _dataset(name, _open_source(data, inputs, options, enough), inputs, options)
+
+
+def open_stream(data: DataSource, inputs: list[Input], options: DataOptions) -> Iterator[Dataset]:
+    """For one pass. An iterable comes in parts, so that it is never held whole."""
+    if isinstance(data, str | Mapping) or not isinstance(data, Iterable) or hasattr(data, "shape") or is_loader(data):
+        return iter([open_dataset(data, inputs, options)])
+    return (_dataset("The data", source, inputs, options) for source in batch_groups(data, inputs))
+
+
+def _dataset(name: str, source: Source, inputs: list[Input], options: DataOptions) -> Dataset:
     if not len(source):
         raise UserError(f"{name} holds no samples. Give at least one; a hundred or more calibrate well.")
-    if (options.resize or options.crop) and not isinstance(source, ImageSource):
-        raise UserError(f"--resize and --crop apply to a folder of images, which {name} is not. Leave them out.")
+    if (options.resize or options.crop or options.labels) and not isinstance(source, ImageSource):
+        raise UserError(
+            f"--resize, --crop and --labels apply to a folder of images, which {name} is not. Leave them out."
+        )
     first = source.read(np.array([0])).arrays
     fed = [spec for spec in inputs if spec.name in first]
     sizes = [spec.shape[0] for spec in fed if spec.shape and not spec.takes_whole_feeds(first[spec.name])]
@@ -59,7 +71,7 @@ def _open_path(path: Path, inputs: list[Input], options: DataOptions) -> Source:
     if not path.exists():
         raise UserError(f"Cannot read {path}: there is no such file or folder. Check the path.")
     if path.is_dir():
-        files = _visible_files(path)
+        files = visible_files(path)
         arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
         images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
         if not arrays and not images:
@@ -73,14 +85,3 @@ def _open_path(path: Path, inputs: list[Input], options: DataOptions) -> Source:
         kinds = ", ".join(ARRAY_SUFFIXES + TEXT_SUFFIXES)
         raise UserError(f"{path} is not a kind of data that qcompress reads. Give a folder, or one of {kinds}.")
     return ArraySource([file_shard(path)], inputs)
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    """Hidden files include the `._photo.jpg` that macOS leaves. Linked folders are followed, each once."""
-    files, seen = [], set()
-    for root, folders, names in os.walk(folder, followlinks=True):
-        is_new = (real := Path(root).resolve()) not in seen
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith(".") and name != "__MACOSX")
-        files += [Path(root, name) for name in names if is_new and not name.startswith(".")]
-    return sorted(files)

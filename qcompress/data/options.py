@@ -30,6 +30,7 @@ class DataArguments(TypedDict, total=False):
     text_column: str | Sequence[str]
     max_length: int | None
     batch_size: int | None
+    labels: PathLike | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class DataOptions:
     text_column: tuple[str, ...]
     max_length: int | None
     batch_size: int | None
+    labels: PathLike | None
 
     @classmethod
     def of(cls, **given: Unpack[DataArguments]) -> Self:
@@ -70,6 +72,7 @@ class DataOptions:
             text_column=(columns,) if isinstance(columns, str) else tuple(columns),
             max_length=given.get("max_length"),
             batch_size=given.get("batch_size"),
+            labels=given.get("labels"),
         )
 
 

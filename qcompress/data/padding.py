@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from qcompress.plan import Array
 
 
-def token_mask(feed: Mapping[str, Array]) -> Array | None:
-    """True for real tokens: from a `[batch, tokens]` input with `mask` in its name, where that has padding."""
+def real_tokens(feed: Mapping[str, Array]) -> Array | None:
+    """True for real tokens: from a `[batch, tokens]` input with `mask` in its name."""
     for name, array in feed.items():
-        if "mask" in name.lower() and array.ndim == 2 and array.size and np.isin(array, (0, 1)).all():
+        if "mask" in name.lower() and array.ndim == 2 and array.size and ((array == 0) | (array == 1)).all():
             # torch's key_padding_mask marks the padding, where an attention mask marks the tokens.
             real: Array = array == ("padding" not in name.lower())
-            return real if real.any(1).all() and not real.all() else None
+            return real if real.any(1).all() else None
     return None
+
+
+def token_mask(feed: Mapping[str, Array]) -> Array | None:
+    """The same, where there is padding."""
+    real = real_tokens(feed)
+    return None if real is None or real.all() else real
 
 
 def real_rows(mask: Array | None, shape: Sequence[int]) -> Array | None:

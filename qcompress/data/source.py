@@ -29,3 +29,6 @@ class Source(Protocol):
         """Samples of one kind can share a batch."""
 
     def read(self, samples: Array) -> Chunk: ...
+
+    def describe(self, sample: int) -> str:
+        """A file's name or a text, where the sample has one."""

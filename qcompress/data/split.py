@@ -1,5 +1,7 @@
 """Which samples calibrate, and which measure the result."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from qcompress.data.dataset import Dataset
@@ -13,6 +15,16 @@ HELD_OUT_SHARE = 8
 """One sample in this many measures the result, where the user sets none aside."""
 
 MAX_HELD_OUT = 256
+VALIDATION_SHARE = 12
+LEAST_TRAINING_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Split:
+    calibration: Dataset | None = None
+    evaluation: Dataset | None = None
+    training: Dataset | None = None
+    validation: Dataset | None = None
 
 
 def split_data(
@@ -23,25 +35,49 @@ def split_data(
     *,
     samples: int | None,
     seed: int,
-) -> tuple[Dataset | None, Dataset | None]:
+    trains: bool = False,
+) -> Split:
     """Calibration samples are drawn across the whole set, and never measure the result."""
     evaluation = None if eval_data is None else open_dataset(eval_data, inputs, options)
     if data is None:
-        return None, evaluation
-    whole = open_dataset(data, inputs, options, (samples or DEFAULT_SAMPLES) + MAX_HELD_OUT)
-    shuffled = whole.subset(np.random.default_rng(seed).permutation(len(whole)))
-    held_out = 0 if evaluation or samples or len(whole) < 2 else max(len(whole) // HELD_OUT_SHARE, 1)
-    count = min(samples or DEFAULT_SAMPLES, len(whole) - held_out)
-    calibration, rest = shuffled.subset(slice(count)), shuffled.subset(slice(count, count + MAX_HELD_OUT))
-    _check_varied(calibration)
-    return calibration, evaluation or rest or None
+        return Split(None, evaluation)
+    whole = open_dataset(data, inputs, options, None if trains else (samples or DEFAULT_SAMPLES) + MAX_HELD_OUT)
+    split = (_for_training if trains else _for_calibration)(
+        whole.subset(np.random.default_rng(seed).permutation(len(whole))), evaluation, samples
+    )
+    assert split.calibration
+    _check_varied(split.calibration)
+    return split
+
+
+def _for_calibration(data: Dataset, evaluation: Dataset | None, samples: int | None) -> Split:
+    held_out = 0 if evaluation or samples or len(data) < 2 else max(len(data) // HELD_OUT_SHARE, 1)
+    count = min(samples or DEFAULT_SAMPLES, len(data) - held_out)
+    return Split(data.subset(slice(count)), evaluation or data.subset(slice(count, count + MAX_HELD_OUT)) or None)
+
+
+def _for_training(data: Dataset, evaluation: Dataset | None, samples: int | None) -> Split:
+    """The samples that choose the best epoch are a third set, so that they neither train nor measure the result."""
+    if len(data) < 3:
+        raise UserError(
+            f"Training needs hundreds of samples, and {data.name} holds {len(data)}. Give more, or --epochs 0."
+        )
+    count = min(max(len(data) // VALIDATION_SHARE, 1), MAX_HELD_OUT)
+    validation, rest = data.subset(slice(count)), data.subset(slice(count, None))
+    if evaluation is None:
+        evaluation, rest = rest.subset(slice(count)), rest.subset(slice(count, None))
+    # Batches sized for calibration's memory would be too small for steady gradients.
+    size = (
+        rest.batch_size if rest.fixed_batch or rest.options.batch_size else max(rest.batch_size, LEAST_TRAINING_BATCH)
+    )
+    return Split(rest.subset(slice(samples or DEFAULT_SAMPLES)), evaluation, replace(rest, batch_size=size), validation)
 
 
 def _check_varied(data: Dataset) -> None:
     """Ranges and statistics from constant data would be wrong for any real input."""
     first: dict[str, object] = {}
+    next(iter(data))  # A wrong shape or type is the plainer fault.
     for samples in data.batches():
-        data.read(samples)  # A wrong shape or type is the plainer fault.
         for name, array in data.source.read(samples).arrays.items():
             if array.size and (array != first.setdefault(name, array.flat[0])).any():
                 return

@@ -16,16 +16,18 @@ _INDEX_LIMITS = (1000, 2)
 _SAMPLES = 4
 
 
-def synthetic_feeds(header: onnx.ModelProto, run: Callable[[Feed], object], seed: int) -> list[Feed]:
-    """A few one-sample feeds that `run` accepts, or none. Free sizes and the range of indices are found by trial."""
+def synthetic_feeds(header: onnx.ModelProto, run: Callable[[Feed], object], seed: int, batch: int = 1) -> list[Feed]:
+    """A few feeds that `run` accepts, or none. Free sizes and the range of indices are found by trial."""
     if not all(value.type.HasField("tensor_type") for value in header.graph.input):
         return []
     required = [spec for spec in model_inputs(header) if not spec.optional]
     if any(spec.shape is None or spec.dtype.kind not in "fiub" for spec in required):
         return []
     for free_size in _FREE_SIZES:
-        shapes = [_shape(spec, required, free_size) for spec in required]
-        for limit in _INDEX_LIMITS if sum(np.prod(shape, dtype=float) for shape in shapes) <= _MAX_VALUES else ():
+        shapes = [_shape(spec, required, free_size, batch) for spec in required]
+        for limit in (
+            _INDEX_LIMITS if sum(np.prod(shape, dtype=float) for shape in shapes) <= _MAX_VALUES * batch else ()
+        ):
             random = np.random.default_rng(seed)
             feeds = [
                 {spec.name: _values(spec, shape, limit, random) for spec, shape in zip(required, shapes, strict=True)}
@@ -40,13 +42,17 @@ def synthetic_feeds(header: onnx.ModelProto, run: Callable[[Feed], object], seed
     return []
 
 
-def _shape(spec: Input, inputs: list[Input], free_size: int) -> tuple[int, ...]:
+def _shape(spec: Input, inputs: list[Input], free_size: int, samples: int) -> tuple[int, ...]:
     """The batch's axis is an input's first, and any that shares a name with one. So is the free axis of a state."""
     batch = {other.shape[0] for other in inputs if other.shape and len(other.shape) > 1} - {"?"}
     sizes = spec.shape or ()
     is_state = len(inputs) > 1 and spec is not inputs[0] and sizes[:1] and isinstance(sizes[0], int) and sizes[0] > 1
     return tuple(
-        size if isinstance(size, int) else 1 if size in batch or is_state or (not axis and sizes[1:]) else free_size
+        size
+        if isinstance(size, int)
+        else samples
+        if size in batch or is_state or (not axis and sizes[1:])
+        else free_size
         for axis, size in enumerate(sizes)
     )
 

@@ -44,6 +44,9 @@ class TextSource:
         # Without a mask, padding would change the results.
         return None if "attention_mask" in self._roles.values() else sample
 
+    def describe(self, sample: int) -> str:
+        return text if isinstance(text := self._texts[sample], str) else " / ".join(text)
+
     def read(self, samples: Array) -> Chunk:
         encodings = self._tokenizer.encode_batch([self._texts[sample] for sample in samples])
         fields = {role: np.array([getattr(e, field) for e in encodings], np.int64) for role, field in _FIELDS.items()}

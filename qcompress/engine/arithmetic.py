@@ -12,9 +12,24 @@ from qcompress.engine.table import OPS, op, require
 OPS.update(
     Abs=torch.abs,
     Add=torch.add,
+    And=torch.logical_and,
+    Atan=torch.atan,
+    Ceil=torch.ceil,
     Cos=torch.cos,
+    Equal=torch.eq,
     Erf=torch.erf,
     Exp=torch.exp,
+    Floor=torch.floor,
+    Greater=torch.gt,
+    GreaterOrEqual=torch.ge,
+    IsNaN=torch.isnan,
+    Less=torch.lt,
+    LessOrEqual=torch.le,
+    Not=torch.logical_not,
+    Or=torch.logical_or,
+    Sign=torch.sign,
+    Softsign=F.softsign,
+    Mean=lambda *terms: reduce(torch.add, terms) / len(terms),
     HardSwish=F.hardswish,
     Log=torch.log,
     MatMul=torch.matmul,
@@ -58,7 +73,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    product = alpha * ((a.T if transA else a) @ (b.T if transB else b))
+    product = alpha * ((a.mT if transA else a) @ (b.mT if transB else b))
     return product if c is None else product + beta * c
 
 
@@ -80,6 +95,46 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 @op("Elu")
 def elu(x: Tensor, *, alpha: float = 1) -> Tensor:
     return F.elu(x, alpha)
+
+
+@op("Selu")
+def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
+    return gamma * F.elu(x, alpha)
+
+
+@op("Swish")
+def swish(x: Tensor, *, alpha: float = 1) -> Tensor:
+    return x * (alpha * x).sigmoid()
+
+
+@op("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation, *operands)
+
+
+@op("CumSum")
+def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    require(not exclusive and not reverse)
+    return x.cumsum(int(axis), dtype=x.dtype)
+
+
+@op("Attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    scale: float | None = None,
+    softcap: float = 0,
+    qk_matmul_output_mode: int = 0,
+) -> Tensor:
+    """The form that torch exports: `[batch, heads, tokens, size]`, without a cache."""
+    require(query.ndim == 4 and not softcap and not (is_causal and mask is not None))
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=True
+    )
 
 
 @op("HardSigmoid")
@@ -120,6 +175,7 @@ OPS.update(
     ReduceL2=partial(_reduce, torch.linalg.vector_norm),
     ReduceMax=partial(_reduce, torch.amax),
     ReduceMean=partial(_reduce, torch.mean),
+    ReduceMin=partial(_reduce, torch.amin),
     ReduceSum=partial(_reduce, torch.sum),
 )
 
@@ -143,3 +199,20 @@ def layer_norm(
 ) -> Tensor:
     scaled = F.layer_norm(x, x.shape[axis:], eps=epsilon) * gain
     return scaled if shift is None else scaled + shift
+
+
+@op("RMSNormalization")
+def rms_norm(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    return F.rms_norm(x, list(x.shape[axis:]), eps=epsilon) * gain
+
+
+@op("GroupNormalization")
+def group_norm(
+    x: Tensor, gain: Tensor, shift: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return F.group_norm(x, num_groups, gain, shift, epsilon)
+
+
+@op("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    return F.normalize(x, p, axis, eps=1e-30)

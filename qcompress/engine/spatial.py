@@ -60,6 +60,19 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 
     return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](x, weight, bias, window.strides, padding, window.dilations, group)
 
 
+@op("ConvTranspose")
+def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **attrs: Any) -> Tensor:
+    require(3 <= x.ndim <= 5 and "output_shape" not in attrs and not attrs.get("auto_pad", "").startswith("SAME"))
+    window, spread = (
+        Window.of(x, weight.shape[2:], attrs),
+        (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.ndim - 3],
+    )
+    whole: Tensor = spread(x, weight, bias, window.strides, 0, attrs.get("output_padding", 0), group, window.dilations)
+    return whole[
+        (..., *(slice(before, -after or None) for before, after in zip(window.before, window.after, strict=True)))
+    ]
+
+
 @op("MaxPool")
 def max_pool(x: Tensor, *, kernel_shape: list[int], ceil_mode: int = 0, **attrs: Any) -> Tensor:
     window = Window.of(x, kernel_shape, attrs)
@@ -95,3 +108,16 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     if mode == "DCR":
         x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
     return F.pixel_shuffle(x, blocksize)
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+    return F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+
+
+@op("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    require(mode in ("linear", "bilinear"))
+    return F.grid_sample(x, grid, "bilinear", padding_mode, bool(align_corners))

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
-from qcompress.engine import arithmetic, layout, spatial  # noqa: F401  (they fill the table)
+from qcompress.engine import arithmetic, layout, recurrent, spatial  # noqa: F401  (they fill the table)
 from qcompress.engine.table import OPS, require
 from qcompress.model.graph import Model, node_key, standard_op, values_of
 from qcompress.model.single_node import NodeRunner, variables_read
@@ -20,9 +20,9 @@ Value = Any
 _TORCH_TYPES = tuple(map(np.dtype, ("bool", "int8", "uint8", "int16", "int32", "int64", "f2", "f4", "f8")))
 
 
-def to_value(array: Any) -> Value:
+def to_value(array: Any, device: str = "cpu") -> Value:
     if isinstance(array, np.ndarray) and array.dtype in _TORCH_TYPES:
-        return torch.from_numpy(np.require(array, requirements=["W", "C"]))
+        return torch.from_numpy(np.require(array, requirements=["W", "C"])).to(device)
     return array
 
 
@@ -31,8 +31,8 @@ def is_float(value: Value) -> bool:
 
 
 class Step:
-    def __init__(self, node: gs.Node, header: onnx.ModelProto) -> None:
-        self.node, self.key = node, node_key(node)
+    def __init__(self, node: gs.Node, header: onnx.ModelProto, device: str = "cpu") -> None:
+        self.node, self.key, self._device = node, node_key(node), device
         self.reads = variables_read(node)
         self.frees: list[str] = []
         """The values that no later step reads."""
@@ -54,11 +54,11 @@ class Step:
                 require(all(value is None or isinstance(value, Tensor) for value in inputs))
                 result = self._op(*inputs, **self._attrs)
                 results = result if isinstance(result, tuple) else (result,)
-                return dict(zip((tensor.name for tensor in self.node.outputs if tensor.name), results, strict=True))
+                return {t.name: results[slot] for slot, t in enumerate(self.node.outputs) if t.name}
             except Exception:  # An attribute, type or output that the table lacks. onnxruntime has the last word.
                 self._op = None
-        feed = {name: v.detach().numpy() if isinstance(v := values[name], Tensor) else v for name in self.reads}
-        return {name: to_value(array) for name, array in self._fallback(feed).items()}
+        feed = {name: v.numpy(force=True) if isinstance(v := values[name], Tensor) else v for name in self.reads}
+        return {name: to_value(array, self._device) for name, array in self._fallback(feed).items()}
 
     def _input(self, tensor: gs.Tensor, values: Mapping[str, Value]) -> Value:
         if not tensor.name or tensor.name in values:
@@ -66,19 +66,19 @@ class Step:
         if tensor.name not in self._constants:
             # Reading a sub-byte constant would stop graphsurgeon from exporting it.
             require(tensor.dtype in _TORCH_TYPES)
-            self._constants[tensor.name] = to_value(values_of(tensor))
+            self._constants[tensor.name] = to_value(values_of(tensor), self._device)
         return self._constants[tensor.name]
 
 
-def graph_steps(model: Model) -> list[Step]:
-    steps = [Step(node, model.header) for node in model.graph.nodes]
+def graph_steps(model: Model, device: str = "cpu") -> list[Step]:
+    steps = [Step(node, model.header, device) for node in model.graph.nodes]
     last_users = {name: step for step in steps for name in (*(t.name for t in step.node.outputs), *step.reads) if name}
     for name, step in last_users.items():
         step.frees.append(name)
     return steps
 
 
-def input_values(model: Model, feed: Mapping[str, Any]) -> dict[str, Value]:
+def input_values(model: Model, feed: Mapping[str, Any], device: str = "cpu") -> dict[str, Value]:
     """A feed, with the model's defaults for the optional inputs that it leaves out."""
     defaults = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.header.graph.initializer}
-    return {name: to_value(array) for name, array in {**defaults, **feed}.items()}
+    return {name: to_value(array, device) for name, array in {**defaults, **feed}.items()}

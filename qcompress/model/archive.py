@@ -19,7 +19,9 @@ from qcompress.model.load import MAX_MODEL_BYTES
 from qcompress.plan import Array, Plan
 
 MAGIC = b"\x89QCZ"
-VERSION = 1
+VERSION = 2
+"""Version 2 only added fields. A release that lacks them would misread the archive, and must refuse it."""
+
 _HEADER = struct.Struct("<4sI32s")
 
 
@@ -49,6 +51,10 @@ def make_archive(model: Model, plan: Plan) -> Archive:
 def archive_bytes(archive: Archive) -> bytes:
     payload = msgspec.msgpack.encode(Archive(zlib.compress(archive.skeleton, 9), archive.plan), enc_hook=_store)
     return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(payload).digest()) + payload
+
+
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".qcz" or read_bytes(path, MAX_MODEL_BYTES, len(MAGIC)) == MAGIC
 
 
 def read_archive(path: Path) -> Archive:

@@ -1,7 +1,7 @@
 """Finds the weighted layers of a graph, and reads each weight as matrices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -73,7 +73,7 @@ class Layer:
     @property
     def input_channels(self) -> int:
         """Of a linear layer."""
-        return self.view.size // self.view.rows // math.prod(self.kernel) * self.view.groups
+        return self.view.columns // math.prod(self.kernel) * self.view.groups
 
     def matrices(self) -> Array:
         return self.view.matrices(values_of(self.weight)).astype(np.float32)
@@ -98,6 +98,11 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
             linear = id(node) in top_level and slot == 1 and view == first_view and _is_linear(node)
             layers.append(Layer(node, weight, first_view, linear))
     return layers
+
+
+def end_layers(layers: Sequence[Layer]) -> set[Layer]:
+    """The first and the last, whose errors nothing dilutes. With no layer between them, they are all there is."""
+    return {layers[0], layers[-1]} if len(layers) > 2 else set()
 
 
 def _weight_views(node: gs.Node) -> Iterator[tuple[int, View]]:

@@ -73,6 +73,11 @@ def _external_locations(proto: onnx.ModelProto) -> list[str]:
 
 def normalized(file: ModelFile) -> onnx.ModelProto:
     """The model with its weights in memory, no functions or sparse tensors, and an opset that we can write."""
+    return within_opsets(whole_model(file), file.name)
+
+
+def whole_model(file: ModelFile) -> onnx.ModelProto:
+    """The same at its own opset."""
     if file.size > MAX_MODEL_BYTES:
         raise UserError(f"{file.name} holds {file.size:,} bytes with its side files. qcompress takes models to 2 GB.")
     proto = file.proto
@@ -85,7 +90,7 @@ def normalized(file: ModelFile) -> onnx.ModelProto:
     _drop_weights_from_inputs(proto)
     proto.graph.name = proto.graph.name or "main"
     proto.ir_version = max(proto.ir_version, 7)
-    return _within_opsets(proto, file.name)
+    return proto
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -106,17 +111,17 @@ def _drop_weights_from_inputs(proto: onnx.ModelProto) -> None:
         proto.graph.input.extend(real)
 
 
-def _within_opsets(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
+def within_opsets(proto: onnx.ModelProto, name: str, lowest: int = LOWEST_OPSET) -> onnx.ModelProto:
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
     if opset is None:
         proto.opset_import.add(domain="", version=LOWEST_OPSET)
-    elif (target := min(max(opset, LOWEST_OPSET), HIGHEST_OPSET)) != opset:
+    elif (target := min(max(opset, lowest), HIGHEST_OPSET)) != opset:
         try:
             converted = onnx.version_converter.convert_version(proto, target)
         except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
             raise UserError(
                 f"{name} has opset {opset}, and onnx cannot convert it to {target} ({str(error).strip()}). "
-                f"Export it again at an opset from {LOWEST_OPSET} to {HIGHEST_OPSET}."
+                f"Export it again at an opset from {lowest} to {HIGHEST_OPSET}."
             ) from None
         # The converter loses documentation, so take only what it is for.
         for field in ("node", "initializer"):

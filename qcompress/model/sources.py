@@ -1,7 +1,6 @@
 """Tells an ONNX file from a PyTorch model, without importing torch for the first."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Union
 from qcompress.errors import UserError
 from qcompress.files import PathLike
 from qcompress.model.load import ModelFile, read_model
+from qcompress.user_code import FUNCTION
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +18,6 @@ ModelSource = Union[PathLike, "torch.nn.Module"]
 InputShapes = str | Sequence[Any]
 """As `--input-shape` takes them, or one shape as sizes, or example tensors."""
 
-FACTORY = re.compile(r"(?P<module>.+\.py|[\w.]{2,}):(?P<function>[^\W\d]\w*)")
 _TORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ckpt", ".bin", ".pkl", ".safetensors", ".torchscript", ".py")
 
 
@@ -37,7 +36,7 @@ def is_pytorch(source: ModelSource) -> bool:
     if not isinstance(source, str | os.PathLike):
         return True
     path = Path(source)
-    return path.suffix.lower() in _TORCH_SUFFIXES or (bool(FACTORY.fullmatch(str(source))) and not path.exists())
+    return path.suffix.lower() in _TORCH_SUFFIXES or (bool(FUNCTION.fullmatch(str(source))) and not path.exists())
 
 
 def open_model(source: ModelSource, options: TorchOptions) -> ModelFile:

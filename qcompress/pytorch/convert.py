@@ -19,7 +19,8 @@ from qcompress.model.graph import proto_graphs
 from qcompress.model.load import ModelFile
 from qcompress.model.sources import ModelSource, TorchOptions
 from qcompress.pytorch.inputs import FREE_SIZES, TorchInput, parameter_names, parse_inputs
-from qcompress.pytorch.load import load_module, users_code
+from qcompress.pytorch.load import load_module
+from qcompress.user_code import users_code
 from qcompress.verify.session import open_session
 
 OPSET = 18

@@ -1,13 +1,9 @@
 """Finds the user's module. No file runs code unless the user names it as code, or trusts it."""
 
-import importlib
 import os
 import pickle
-import runpy
-import sys
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +12,8 @@ import safetensors.torch
 import torch
 
 from qcompress.errors import UserError, listed
-from qcompress.model.sources import FACTORY, ModelSource, TorchOptions
+from qcompress.model.sources import ModelSource, TorchOptions
+from qcompress.user_code import FUNCTION, imported, importing_from, users_code
 
 _FACTORY_ADVICE = "Name the function or class that builds the model, as in model.py:build, and give --weights."
 
@@ -30,24 +27,12 @@ class Loaded:
     sources: tuple[Path, ...]
 
 
-@contextmanager
-def users_code(doing: str, advice: str) -> Iterator[None]:
-    """Whatever the user's code raises is a fault in the input, not in qcompress."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(f"{doing} failed with {type(error).__name__}: {cause}. {advice}") from error
-
-
 def load_module(source: ModelSource, options: TorchOptions) -> Loaded:
     weights: tuple[Path, ...] = () if options.weights is None else (Path(options.weights),)
     module: object = source
     if not isinstance(source, str | os.PathLike):
         name, path, sources = type(source).__name__, Path(f"{type(source).__name__}.onnx"), weights
-    elif factory := FACTORY.fullmatch(name := str(source)):
+    elif factory := FUNCTION.fullmatch(name := str(source)):
         module, code = _build(factory["module"], factory["function"]), Path(factory["module"])
         path, sources = (
             code.with_suffix(".onnx") if code.suffix == ".py" else Path(f"{factory[2]}.onnx"),
@@ -68,18 +53,11 @@ def load_module(source: ModelSource, options: TorchOptions) -> Loaded:
 
 
 def _build(module: str, function: str) -> object:
-    # As when Python runs it, the code may import its neighbours.
-    folder = str(Path(module).resolve().parent if module.endswith(".py") else Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        with users_code(f"Importing {module}", "Check its name, and that it runs."):
-            names = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
-        if not callable(names.get(function)):
-            raise UserError(f"{module} has no function or class {function!r}. {_FACTORY_ADVICE}")
-        with users_code(f"Calling {function}()", "Check that it builds the model, without arguments."):
-            return names[function]()
-    finally:
-        sys.path.remove(folder)
+    with (
+        imported(module, function, _FACTORY_ADVICE) as factory,
+        users_code(f"Calling {function}()", "Check that it builds the model, without arguments."),
+    ):
+        return factory()
 
 
 def _saved_module(path: Path, trusted: bool) -> object:
@@ -101,11 +79,8 @@ def _saved_module(path: Path, trusted: bool) -> object:
             return torch.export.load(path)
         if "constants.pkl" in members:
             return torch.jit.load(path, "cpu")
-        sys.path.insert(0, folder := str(Path.cwd()))
-        try:
+        with importing_from(Path.cwd()):
             return torch.load(path, "cpu", weights_only=False)
-        finally:
-            sys.path.remove(folder)
 
 
 def _load_weights(module: torch.nn.Module, path: Path, trusted: bool) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qcompress.errors import UserError
-from qcompress.plan import ROW_FLOOR, ROW_LEVEL, Range
+from qcompress.plan import ROW_FLOOR, Range
 
 _BINS = 2048
 _SAMPLED_VALUES = 1 << 20
@@ -65,10 +65,5 @@ def round_to_range(values: Tensor, grid: Range) -> Tensor:
     return (values / grid.scale).round_().clamp_(-grid.zero, 255 - grid.zero).mul_(grid.scale)
 
 
-def row_scales(values: Tensor) -> Tensor:
-    return values.abs().amax(-1, keepdim=True).clamp(min=ROW_FLOOR) / ROW_LEVEL
-
-
-def round_rows(values: Tensor) -> Tensor:
-    scales = row_scales(values)
-    return (values / scales).round_().mul_(scales)
+def row_peaks(values: Tensor) -> Tensor:
+    return values.abs().amax(-1, keepdim=True).clamp(min=ROW_FLOOR)

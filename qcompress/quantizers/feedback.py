@@ -6,6 +6,7 @@ best cancels, at the layer's output, the errors of the columns already rounded.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,10 +52,32 @@ def round_with_feedback(
         free = torch.ones(1, exact.shape[1], 1) if held is None else ~block.take(held).mT.repeat(1, 1, trials)
         if exceptions.outliers is not None:
             exact = exact.where(free, snap(zeros.expand_as(factors)))  # Set to where it is held, it cannot miss.
-        rounded, error = _round_block(exact, block.lower, snap, zeros, free * (_CELLS / 2 - 1))
+        bounds = partial(_bounds, zeros, free * (_CELLS / 2 - 1))
+        rounded, error = _round_block(exact, block.lower, lambda aim, low, high: snap(aim.clamp(low, high)), bounds)
         block.put(chosen, rounded.sub_(zeros).div_(2).mT)
         errors += error
     return chosen.unflatten(1, (trials, rows)), errors.view_as(scales) * (scales / 2).square()
+
+
+def _bounds(zeros: Tensor, reach: Tensor, strip: slice) -> tuple[Tensor, Tensor]:
+    return zeros - reach[:, strip], zeros + reach[:, strip]
+
+
+def round_evenly(weights: Tensor, steps: Tensor, low: int, high: int, curvature: Curvature) -> Tensor:
+    """To whole multiples, from `low` to `high`, of each weight's own step. A step of zero holds a weight at zero."""
+
+    def snap(aim: Tensor, step: Tensor) -> Tensor:
+        return (aim / step).nan_to_num_().round_().clamp_(low, high).mul_(step)
+
+    rounded = torch.empty_like(weights)
+    for block in curvature:
+        exact, own = (block.take(values).mT.contiguous() for values in (weights, steps))
+        block.put(rounded, _round_block(exact, block.lower, snap, partial(_strip_of, own))[0].mT)
+    return rounded
+
+
+def _strip_of(values: Tensor, strip: slice) -> tuple[Tensor]:
+    return (values[:, strip],)
 
 
 def _snapper(
@@ -71,9 +94,9 @@ def _snapper(
 
 
 def _round_block(
-    exact: Tensor, lower: Tensor, snap: Callable[[Tensor], Tensor], zeros: Tensor, reach: Tensor
+    exact: Tensor, lower: Tensor, snap: Callable[..., Tensor], details: Callable[[slice], tuple[Tensor, ...]]
 ) -> tuple[Tensor, Tensor]:
-    """`exact` is `[groups, columns, rows]`. Columns go from last to first. No aim lies beyond `reach` of zero."""
+    """`exact` is `[groups, columns, rows]`. Columns go from last to first. `snap` takes an aim and its details."""
     pivots = lower.diagonal(dim1=1, dim2=2)
     misses, error = torch.zeros_like(exact), torch.zeros_like(exact[:, 0])
     for end in range(exact.shape[1], 0, -_STRIP):
@@ -82,9 +105,9 @@ def _round_block(
         width = shares.shape[1]
         aims = torch.baddbmm(exact[:, strip], shares[:, :, width:], misses[:, end:])
         # Columns yet to come have missed by nothing, so each step can take the strip's whole product.
-        done, bounds = misses[:, strip], (zeros - reach[:, strip], zeros + reach[:, strip])
-        parts = (aims, shares[:, :, :width].contiguous(), exact[:, strip], done, *bounds)
-        for aim, share, wanted, miss, low, high in reversed(list(zip(*(p.split(1, 1) for p in parts), strict=True))):
-            torch.sub(wanted, snap(aim.baddbmm_(share, done).clamp(low, high)), out=miss)
+        done = misses[:, strip]
+        parts = (aims, shares[:, :, :width].contiguous(), exact[:, strip], done, *details(strip))
+        for aim, share, wanted, miss, *detail in reversed(list(zip(*(p.split(1, 1) for p in parts), strict=True))):
+            torch.sub(wanted, snap(aim.baddbmm_(share, done), *detail), out=miss)
         error += (aims.sub_(exact[:, strip]).add_(done) * pivots[:, strip, None]).square_().sum(1)
     return exact.sub_(misses), error

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from qcompress.plan import Array
+from qcompress.quantizers.blocks import block_scales
 from qcompress.quantizers.codebook import Codebook, integer_codebook, on_integers
 from qcompress.quantizers.curvature import Curvature, importance
-from qcompress.quantizers.feedback import Exceptions, round_with_feedback
+from qcompress.quantizers.feedback import Exceptions, round_evenly, round_with_feedback
 from qcompress.quantizers.kmeans import kmeans_levels
+from qcompress.quantizers.llt import weight_levels
 from qcompress.quantizers.scales import RowHistograms, nearest_codes
 from qcompress.quantizers.uniform import uniform_codebooks
 from qcompress.quantizers.wq import wq_quantizer
@@ -43,16 +45,23 @@ class Fit:
     codebook: Codebook
     codes: Tensor
     scales: Tensor
+    block_factors: Tensor | None = None
 
 
 def fit_layer(problem: Problem, settings: Settings) -> Fit:
+    if settings.grouped:
+        return _fit_blocks(problem, settings)
     zeros, outliers = problem.exceptions.zeros, problem.exceptions.outliers
-    weights = problem.weights if outliers is None else problem.weights * ~outliers
+    held = zeros if outliers is None else outliers
+    weights = problem.weights if held is None else problem.weights * ~held
     norms = _rows(weights, settings).square().mean(-1, keepdim=True).sqrt()
     normalized = (weights / norms.clamp(min=torch.finfo(torch.float32).tiny)).numpy()
     if settings.method == "wq" and settings.rounding == "nearest" and zeros is None:
         return _paper_wq(problem, normalized, norms[..., 0], settings)
-    if zeros is None:
+    if settings.method == "llt":
+        mirrored = settings.llt_levels == "mirrored" or zeros is not None
+        codebooks = [Codebook("llt", weight_levels(settings.bits, problem.limit, mirrored))]
+    elif zeros is None:
         codebooks = _codebooks(_live_sample(normalized), settings, problem.limit)
     else:
         survivors = normalized[~zeros.numpy()][None]
@@ -65,6 +74,18 @@ def fit_layer(problem: Problem, settings: Settings) -> Fit:
         fits = (_round_nearest(weights, book, scale.maximum(problem.min_scales)) for book, scale in trials)
         return min(fits, key=lambda fit: float((weights - _values(fit)).square().sum()))
     return _round_best(problem, problem.curvature, trials, settings)
+
+
+def _fit_blocks(problem: Problem, settings: Settings) -> Fit:
+    weights, zeros, half = problem.weights, problem.exceptions.zeros, 1 << (settings.bits - 1)
+    live = weights if zeros is None else weights * ~zeros
+    costs = torch.ones(weights.shape[2]) if problem.curvature is None else importance(problem.curvature)[0, 0]
+    scales, factors = block_scales(live[0], costs, settings.group_size, half)
+    steps = (factors * scales[:, None]).repeat_interleave(settings.group_size, 1)[None, :, : weights.shape[2]]
+    if problem.curvature is not None:
+        live = round_evenly(weights, steps if zeros is None else steps * ~zeros, -half, half - 1, problem.curvature)
+    codes = (live / steps).round_().clamp_(-half, half - 1).add_(half)
+    return Fit(Codebook("uniform", np.arange(-half, half)), codes, scales, factors)
 
 
 def _rows(matrices: Tensor, settings: Settings) -> Tensor:
@@ -81,9 +102,14 @@ def _values(fit: Fit) -> Tensor:
 
 
 def _live_sample(normalized: Array) -> Array:
-    """Evenly spaced order statistics of the rows that are not all zero: they keep the tails' true weight."""
+    """Of the rows that are not all zero."""
     live = normalized.any(-1)
-    values = np.sort(normalized[live] if live.any() else normalized, axis=None)
+    return order_statistics(normalized[live] if live.any() else normalized)
+
+
+def order_statistics(weights: Array) -> Array:
+    """A sample to cluster. Evenly spaced ranks keep the tails' true weight."""
+    values = np.sort(weights, axis=None)
     if len(values) <= MAX_CLUSTERED:
         return values
     sample: Array = values[((np.arange(MAX_CLUSTERED) + 0.5) * len(values) / MAX_CLUSTERED).astype(int)]
@@ -92,6 +118,8 @@ def _live_sample(normalized: Array) -> Array:
 
 def _codebooks(values: Array, settings: Settings, limit: int) -> list[Codebook]:
     bits, method = settings.bits, settings.method
+    if settings.stored_widths:
+        return uniform_codebooks(bits, limit)[-1:]
     # With levels this dense, the integer grid leaves clustering nothing to gain.
     clustering_helps = method == "auto" and 1 << bits < limit
     books = uniform_codebooks(bits, limit) if method in ("auto", "uniform") else []

@@ -25,7 +25,10 @@ class Prefixes:
 
     @classmethod
     def of(cls, values: Array) -> Self:
-        distinct, repeats = np.unique(values, return_counts=True)
+        return cls.of_counts(*np.unique(values, return_counts=True))
+
+    @classmethod
+    def of_counts(cls, distinct: Array, repeats: Array) -> Self:
         distinct = distinct.astype(np.float64)
         return cls(distinct, np.append(0, repeats.cumsum()), np.append(0, (distinct * repeats).cumsum()))
 

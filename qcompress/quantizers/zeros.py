@@ -1,5 +1,7 @@
 """Pruned weights keep their zeros exact."""
 
+import math
+
 import numpy as np
 
 from qcompress.plan import Array
@@ -12,6 +14,17 @@ def is_pruned(matrices: Array) -> bool:
     """Dead rows do not count: their scale makes them zero."""
     live = matrices.any(-1).sum() * matrices.shape[-1]
     return bool(np.count_nonzero(matrices) < (1 - PRUNED_SHARE) * live)
+
+
+def smallest(matrices: Array, share: float, by_row: bool) -> Array:
+    """A mask of this share of the weights, and of any other zeros. `by_row` judges each against its row's size."""
+    sizes = np.abs(matrices)
+    if by_row:
+        sizes /= sizes.mean(-1, keepdims=True).clip(np.finfo(np.float32).tiny)
+    mask: Array = sizes == 0
+    count = min(math.ceil(share * sizes.size), sizes.size - 1)
+    mask.flat[np.argpartition(sizes, count, axis=None)[:count]] = True
+    return mask
 
 
 def with_zero(codebook: Codebook, bits: int) -> Codebook:

@@ -7,6 +7,7 @@ import numpy as np
 from qcompress.model.layers import Layer
 from qcompress.plan import Array
 from qcompress.quantizers.zeros import is_pruned
+from qcompress.settings import Settings
 
 RUINOUS_NOISE = 10 ** (-13.0 / 10)
 """At 4 bits, no one weight may bring the outputs below this signal-to-noise ratio."""
@@ -16,7 +17,7 @@ _MIN_FILTER_LENGTH, _MAX_FILTER_LENGTH = 32, 8192
 _ROWS_TESTED = 64
 
 
-def least_bits(layer: Layer, bits: int, sensitivity: float) -> int:
+def least_bits(layer: Layer, settings: Settings, sensitivity: float) -> int:
     """A fragile weight keeps its lead over the others at every requested width."""
     if layer.node.op == "Add":  # A table of positions is small, and could be a table of anything.
         return 8
@@ -29,7 +30,7 @@ def least_bits(layer: Layer, bits: int, sensitivity: float) -> int:
         return _FILTER_BANK_BITS
     lead = math.ceil(math.log(max(sensitivity / 4**4 / RUINOUS_NOISE, 1), 4))
     # One bit has no code to spare for zero.
-    return min(max(bits + lead, 2 if is_pruned(matrices) else 1), 8)
+    return min(max(settings.bits + lead, 2 if settings.prune or is_pruned(matrices) else 1), 8)
 
 
 def _is_filter_bank(rows: Array) -> bool:

@@ -12,8 +12,7 @@ from qcompress.data.dataset import Feed
 from qcompress.data.padding import token_mask
 from qcompress.model.graph import Model, export_model, expose_constants, seed_random_ops, values_of
 from qcompress.model.layers import Layer
-from qcompress.plan import Array
-from qcompress.verify.balance import output_weights
+from qcompress.verify.balance import relative_noise
 from qcompress.verify.session import open_session
 
 END_LAYER_FACTOR = 8.0
@@ -68,15 +67,9 @@ def shake_weights(model: Model, layers: Sequence[Layer], feeds: Sequence[Feed], 
         uniform = (random.random(layer.view.shape, np.float32) - 0.5) * 12**0.5
         noisy = (values_of(layer.weight) + uniform * layer.view.spread(sizes)).astype(layer.weight.dtype)
         runs = zip(feeds, expected, strict=True)
-        noises = [_noise(before, session.run(None, feed | {name: noisy}), token_mask(feed)) for feed, before in runs]
+        noises = [
+            relative_noise(before, session.run(None, feed | {name: noisy}), token_mask(feed), most=1)
+            for feed, before in runs
+        ]
         sensitivities[name] = statistics.mean(noises) / _SHAKE**2
     return sensitivities
-
-
-def _noise(expected: list[Array], actual: list[Array], mask: Array | None) -> float:
-    total = 0.0
-    for before, after in zip(expected, actual, strict=True):
-        if isinstance(before, np.ndarray) and before.dtype.kind == "f" and before.size and before.shape == after.shape:
-            with np.errstate(invalid="ignore", over="ignore"):
-                total += min(np.nansum(np.square((after - before) * output_weights(before, mask))), 1.0)
-    return float(total)

@@ -1,16 +1,17 @@
-"""`quantize`: load, prepare, plan, emit, verify."""
+"""`quantize`: load, prepare, plan, train, emit, verify."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack, get_args
+from typing import Any, Unpack
 
-from qcompress.choices import ActBits, Format, Method, Rounding, check_choice, check_count
+from qcompress.calibrate.formats import within_format
+from qcompress.choices import ActBits, Device, Format, Loss, Method, Precision, Rounding, check_count, check_format
 from qcompress.config import checked, read_config, settle_layers
 from qcompress.data.opening import DataSource
 from qcompress.data.options import DataArguments, DataOptions
 from qcompress.data.signature import model_inputs
-from qcompress.data.split import split_data
+from qcompress.data.split import Split, split_data
 from qcompress.data.synthetic import synthetic_feeds
 from qcompress.errors import UserError
 from qcompress.files import PathLike, check_outputs, staged
@@ -21,11 +22,12 @@ from qcompress.model.load import normalized
 from qcompress.model.sources import InputShapes, ModelSource, TorchOptions, open_model
 from qcompress.passes.emit import emit
 from qcompress.passes.prepare import prepare
+from qcompress.plan import Planned
 from qcompress.progress import Progress, silent
 from qcompress.settings import Config, Rule, Settings
-from qcompress.verify.compare import NamedSession
+from qcompress.train.course import Course, Lesson, UserLoss
 from qcompress.verify.measure import check_standard, measure
-from qcompress.verify.session import open_user_model
+from qcompress.verify.session import check_provider, open_user_model
 from qcompress.verify.summary import Outcome, Summary, summarize
 
 
@@ -37,10 +39,18 @@ def quantize(
     bits: int | None = None,
     act_bits: ActBits | None = None,
     rounding: Rounding | None = None,
+    prune: float | None = None,
     data: DataSource | None = None,
     eval_data: DataSource | None = None,
     samples: int | None = None,
-    format: Format = "packed",
+    epochs: int | None = None,
+    augment: bool = False,
+    loss: Loss | UserLoss = "distill",
+    device: Device = "cpu",
+    resume: bool = False,
+    format: Format | None = None,
+    precision: Precision = "original",
+    provider: Device = "cpu",
     config: PathLike | None = None,
     seed: int = 0,
     weights: PathLike | None = None,
@@ -53,47 +63,78 @@ def quantize(
 
     The keywords are the options of `qcompress quantize`. Bad input raises `UserError`, and then no file has changed.
     """
-    check_choice("format", format, get_args(Format))
+    format = format or ("float" if provider == "cuda" else "packed")
+    check_format(format, precision)
+    check_provider(provider)
     check_count("samples", samples, 1)
     check_count("seed", seed, 0)
     options, rules = DataOptions.of(**reading), Config() if config is None else read_config(Path(config))
-    defaults = _defaults(rules, {"method": method, "bits": bits, "act_bits": act_bits, "rounding": rounding})
+    defaults = _defaults(
+        rules, {"method": method, "bits": bits, "act_bits": act_bits, "rounding": rounding, "prune": prune}
+    )
 
     file = open_model(model, TorchOptions(weights, input_shape, trust_pickle))
     target = Path(output or file.path.with_name(f"{file.path.stem}.{defaults.method}{defaults.bits}.onnx"))
     archive_target = _archive_path(target)
+    course = Course(epochs, augment, loss, rules.train, device, seed, archive_target.with_suffix(".checkpoint"), resume)
     given = [
-        Path(source) for source in (data, eval_data, config, options.tokenizer) if isinstance(source, str | os.PathLike)
+        Path(path)
+        for path in (data, eval_data, config, options.tokenizer, options.labels)
+        if isinstance(path, str | os.PathLike)
     ]
-    check_outputs([target, archive_target], [*file.sources, *given])
-    original = NamedSession(file.name, open_user_model(file.loadable, file.name))
+    check_outputs([target, archive_target, course.checkpoint], [*file.sources, *given])
+    original = open_user_model(file.loadable, file.name, provider)
     prepared = import_model(normalized(file))
+    normed = {node.outputs[0].name for node in prepared.graph.nodes if node.op == "BatchNormalization"}
     prepare(prepared)
     layers = find_layers(prepared.graph)
-    settings = _chosen_layers(prepared, layers, rules, defaults, file.name)
-    if data is None and act_bits == 8 and any(layer.node.op == "Conv" for layer in settings):
-        raise UserError("A Conv's 8-bit activations need ranges from real samples. Give --data, or drop --act-bits.")
+    settings = within_format(
+        prepared.graph, _chosen_layers(prepared, layers, rules, defaults, file.name), format, precision
+    )
+    trains = course.is_wanted(any(chosen.method == "llt" for chosen in settings.values()), has_data=data is not None)
+    if data is None:
+        _check_needs_no_data(settings, act_bits)
 
-    calibration = evaluation = None
+    split = Split()
     if data is not None or eval_data is not None:
-        inputs = model_inputs(prepared.header)
-        calibration, evaluation = split_data(data, eval_data, inputs, options, samples=samples, seed=seed)
-    synthetic = [] if calibration else synthetic_feeds(prepared.header, original.run, seed)
-    for dataset in filter(None, (calibration, evaluation)):
+        split = split_data(
+            data, eval_data, model_inputs(prepared.header), options, samples=samples, seed=seed, trains=trains
+        )
+    synthetic = [] if split.calibration else synthetic_feeds(prepared.header, original.run, seed)
+    for dataset in filter(None, (split.calibration, split.evaluation)):
         original.run(next(dataset.feeds()))  # Data that the model refuses should fail now, and in its words.
+    if split.training:
+        course.check(next(iter(split.training)))
 
     from qcompress.calibrate.planner import Job, make_plan  # torch loads only once the input has proved good.
 
-    planned = make_plan(Job(prepared, settings, calibration, synthetic, not samples, rules.extra_bits, seed, progress))
+    planned = make_plan(Job(prepared, settings, split.calibration, synthetic, not samples, rules, seed, progress))
+    if split.training and split.validation:
+        from qcompress.train.loop import Trainer
+
+        lesson = Lesson(prepared, settings, normed, original, split.training, split.validation, format)
+        plan, trained = Trainer(lesson, course, planned.plan).train(progress)
+        planned = Planned(plan, planned.float_reasons, planned.samples, trained)
     archive = make_archive(prepared, planned.plan)
-    contents = {archive_target: archive_bytes(archive), target: emit(archive)}
-    real = evaluation or calibration
+    contents = {archive_target: archive_bytes(archive), target: emit(archive, format, precision)}
+    real = split.evaluation or split.calibration
     timed_feed = real.read(real.indices[:1]).feed if real else next(iter(synthetic), None)
     with staged(contents) as drafts:
         check_standard(drafts[target], file.loadable)
-        measured = measure(original, drafts[target], evaluation, timed_feed, progress)
+        measured = measure(original, drafts[target], split.evaluation, timed_feed, provider, progress)
+    if trains:
+        course.checkpoint.unlink(missing_ok=True)
     sizes = {path: len(content) for path, content in contents.items()}
-    return summarize(Outcome(file.size, target, archive_target, sizes, prepared, layers, planned, measured))
+    return summarize(
+        Outcome(file.size, target, archive_target, sizes, prepared, layers, planned, measured, format, provider)
+    )
+
+
+def _check_needs_no_data(settings: Mapping[Layer, Settings], act_bits: ActBits | None) -> None:
+    if any(chosen.table_bits for chosen in settings.values()):
+        raise UserError("Activations below 8 bits are fitted to real samples. Give --data, or drop --act-bits.")
+    if act_bits == 8 and any(layer.node.op == "Conv" for layer in settings):
+        raise UserError("A Conv's 8-bit activations need ranges from real samples. Give --data, or drop --act-bits.")
 
 
 def _defaults(rules: Config, options: Mapping[str, Any]) -> Settings:

@@ -1,5 +1,7 @@
 """How much an error in each value of an output counts."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from qcompress.data.padding import real_rows
@@ -26,6 +28,16 @@ def output_weights(output: Array, mask: Array | None) -> Array:
             weights *= (np.sqrt(power.mean() / (power + 1e-60)) / _ORDINARY_SPREAD).clip(1, _MAX_LIFT)
     power = min(np.square(sizes * weights).sum(), _detail_power(output, weights))
     return np.asarray(weights / max(np.sqrt(power), 1e-12), np.float32)
+
+
+def relative_noise(expected: Iterable[object], actual: Iterable[Array], mask: Array | None, most: float) -> float:
+    """Summed over a model's float outputs, each counting for at most `most`."""
+    total = 0.0
+    for before, after in zip(expected, actual, strict=True):
+        if isinstance(before, np.ndarray) and before.dtype.kind == "f" and before.size and before.shape == after.shape:
+            with np.errstate(invalid="ignore", over="ignore"):
+                total += min(np.nansum(np.square((after - before) * output_weights(before, mask))), most)
+    return float(total)
 
 
 def _detail_power(output: Array, weights: Array) -> float:

@@ -1,145 +1,221 @@
-"""Runs two models over the same data and measures how far they part."""
+"""Runs two models over the same data and measures how far they part. It keeps sums, not samples."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 from msgspec import Struct
 
 from qcompress.data.dataset import Batch, Dataset
-from qcompress.data.padding import real_rows, token_mask
+from qcompress.data.padding import real_rows, real_tokens
 from qcompress.errors import UserError
+from qcompress.metrics.choose import built_in, default_order
+from qcompress.metrics.classes import class_labels, classes_of
+from qcompress.metrics.paired import Metric, NotApplicable, Pair, Score
+from qcompress.metrics.pictures import channels_first
+from qcompress.metrics.signal import Channel, Signal, decibels
 from qcompress.plan import Array
-from qcompress.progress import Progress, track
-from qcompress.verify.session import run_user_model
+from qcompress.progress import Progress
+from qcompress.verify.session import NamedSession
 
-MAX_SQNR = 200.0
-"""What identical outputs report, as JSON has no infinity."""
+CHANGED_SAMPLES = 8
+_THUMBNAIL_SIDE = 128
+
+
+class Changed(Struct, frozen=True):
+    """A sample, and what became of the first numeric output."""
+
+    sample: int
+    about: str
+    """Its file or its text, where it has one."""
+    sqnr: float
+    reference_class: int | None
+    candidate_class: int | None
+    label: int | None
 
 
 class Comparison(Struct, frozen=True):
     """Percentages and decibels. A figure is None where the outputs or the labels do not allow it."""
 
     samples: int
+    scores: tuple[Score, ...]
+    """The first is the one that --max-drop judges."""
     sqnr: dict[str, float]
     """For each numeric output."""
+    worst_channels: dict[str, Channel]
+    cosine: dict[str, float]
     agreement: float | None
     reference_top1: float | None
     candidate_top1: float | None
     drop: float | None
+    """Of top-1."""
     not_finite: tuple[str, ...]
     """The outputs that hold NaN or infinity where the reference does not."""
+    reference_nan: tuple[str, ...]
     reshaped: tuple[str, ...]
     """The outputs whose shape or type differs on some batch. Those batches count toward no figure."""
-
-
-@dataclass(frozen=True)
-class NamedSession:
-    name: str
-    session: ort.InferenceSession
+    not_compared: tuple[str, ...]
+    """The outputs that hold no numbers."""
+    changed: tuple[Changed, ...]
+    reference_seconds: float
+    candidate_seconds: float
 
     @property
-    def output_names(self) -> list[str]:
-        return [output.name for output in self.session.get_outputs()]
+    def is_broken(self) -> bool:
+        """No gate can let this pass."""
+        return bool(self.not_finite or self.reference_nan or self.reshaped)
 
-    def run(self, feed: dict[str, Array]) -> dict[str, object]:
-        return dict(zip(self.output_names, run_user_model(self.session, feed, self.name), strict=True))
-
-
-@dataclass
-class _Tally:
-    signal: dict[str, float] = field(default_factory=dict)
-    noise: dict[str, float] = field(default_factory=dict)
-    not_finite: set[str] = field(default_factory=set)
-    reshaped: set[str] = field(default_factory=set)
-
-    def add(self, name: str, expected: Array, actual: object, mask: Array | None) -> None:
-        if not isinstance(actual, np.ndarray) or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
-            self.reshaped.add(name)
-        elif expected.dtype.kind in "fiub":
-            finite = np.isfinite(expected)
-            if not np.isfinite(actual[finite]).all():
-                self.not_finite.add(name)
-                finite &= np.isfinite(actual)
-            if (real := real_rows(mask, expected.shape)) is not None:
-                finite &= real[..., None]
-            wanted = expected[finite].astype(np.float64)
-            self.signal[name] = self.signal.get(name, 0) + float(np.square(wanted).sum())
-            self.noise[name] = self.noise.get(name, 0) + float(np.square(wanted - actual[finite]).sum())
-
-    def sqnr(self) -> dict[str, float]:
-        return {name: _decibels(self.signal[name], noise) for name, noise in self.noise.items()}
+    def score(self, name: str) -> Score | None:
+        return next((score for score in self.scores if score.name == name), None)
 
 
-def _decibels(signal: float, noise: float) -> float:
-    if not signal or not noise:
-        return -MAX_SQNR if noise else MAX_SQNR
-    return min(10 * math.log10(signal / noise), MAX_SQNR)
+class Comparer:
+    def __init__(self, reference: NamedSession, candidate: NamedSession, requested: Mapping[str, Metric]) -> None:
+        self._models, self._requested = (reference, candidate), requested
+        self._metrics: dict[str, Metric] | None = None
+        self._signals: dict[str, Signal] = defaultdict(Signal)
+        self._faults: dict[str, set[str]] = defaultdict(set)
+        self._seconds, self._samples = [0.0, 0.0], 0
+        self._changed: list[tuple[Changed, Array | None]] = []
 
+    def run(self, parts: Iterable[Dataset], progress: Progress) -> Comparison:
+        for data in parts:
+            start = self._samples
+            progress("Comparing", start, start + len(data))
+            for batch in data:
+                self._add(batch, start)
+                progress("Comparing", self._samples, start + len(data))
+        return self._result()
 
-def compare(reference: NamedSession, candidate: NamedSession, data: Dataset, progress: Progress) -> Comparison:
-    tally, choices = _Tally(), []
-    for samples in track(progress, "Comparing", data.batches()):
-        batch = data.read(samples)
-        fed, mask = data.batch_size if data.fixed_batch else batch.count, token_mask(batch.feed)
-        expected, actual = (_first(model.run(batch.feed), batch.count, fed) for model in (reference, candidate))
-        for name, value in expected.items():
-            if isinstance(value, np.ndarray):
-                tally.add(name, value, actual[name], None if mask is None else mask[: batch.count])
-        first = next(iter(expected))
-        classes = [_classes(outputs[first], batch.count) for outputs in (expected, actual)]
-        choices.append([*classes, None if classes[0] is None else _class_labels(data, batch, expected[first])])
-    wanted, given, labels = map(_joined, zip(*choices, strict=True))
-    agreement = before = after = drop = None
-    if wanted is not None and given is not None:
-        agreement = _percent(wanted == given)
-        if labels is not None:
-            before, after = _percent(wanted == labels), _percent(given == labels)
-            drop = 100 * int((wanted == labels).sum() - (given == labels).sum()) / len(labels)
-    not_finite, reshaped = tuple(sorted(tally.not_finite)), tuple(sorted(tally.reshaped))
-    return Comparison(len(data), tally.sqnr(), agreement, before, after, drop, not_finite, reshaped)
+    def pictures(self) -> list[Array | None]:
+        """The input of each sample that changed most, if it is a picture."""
+        return [picture for _, picture in self._changed]
 
+    def _add(self, batch: Batch, start: int) -> None:
+        outputs = []
+        for index, model in enumerate(self._models):
+            began = time.perf_counter()
+            outputs.append(batch.trimmed(model.run(batch.feed)))
+            self._seconds[index] += time.perf_counter() - began
+        pair, self._samples = Pair(batch, batch.trimmed(batch.feed), *outputs), self._samples + batch.count
+        tokens = real_tokens(pair.feed)
+        powers = [self._add_output(name, pair, tokens) for name in pair.expected]
+        if self._faults["reshaped"]:
+            return
+        if (first := next((power for power in powers if power is not None), None)) is not None and first.shape[
+            1
+        ] == batch.count:
+            self._note_changed(pair, first, start)
+        if self._metrics is None:
+            optional = ("top1", "agreement") if self._requested else default_order(pair)
+            self._metrics = {
+                **self._requested,
+                **{name: built_in(name) for name in optional if name not in self._requested},
+            }
+        for name, metric in list(self._metrics.items()):
+            try:
+                with np.errstate(invalid="ignore", over="ignore"):
+                    metric.add(pair)
+            except NotApplicable as error:
+                self._give_up(name, error)
 
-def _joined(parts: Sequence[Array | None]) -> Array | None:
-    present = [part for part in parts if part is not None]
-    return np.concatenate(present) if len(present) == len(parts) else None
+    def _give_up(self, name: str, error: NotApplicable) -> None:
+        if name in self._requested:
+            raise UserError(f"--metric {name} {error}. Supply that, or choose another metric.") from None
+        assert self._metrics
+        del self._metrics[name]
 
+    def _add_output(self, name: str, pair: Pair, tokens: Array | None) -> Array | None:
+        expected, actual = _numbers(pair.expected[name]), _numbers(pair.actual[name])
+        if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+            self._faults["reshaped"].add(name)
+            return None
+        if expected.dtype.kind not in "fiub" or not expected.size:
+            return None
+        # One pass finds that all is well, as a NaN or an infinity spoils the extremes.
+        if (
+            expected.dtype.kind == "f"
+            and not np.isfinite([expected.min(), expected.max(), actual.min(), actual.max()]).all()
+        ):
+            real = real_rows(tokens, expected.shape)
+            if np.isnan(expected if real is None else expected[real]).any():
+                self._faults["reference_nan"].add(name)
+            if (~np.isfinite(actual) & (actual != expected) & ~np.isnan(expected)).any():
+                self._faults["not_finite"].add(name)
+        is_batched = expected.shape[:1] == (pair.batch.count,) or real_rows(tokens, expected.shape) is not None
+        return self._signals[name].add(*((expected, actual) if is_batched else (expected[None], actual[None])), tokens)
 
-def _percent(hits: Array) -> float:
-    return 100 * int(hits.sum()) / len(hits)
+    def _note_changed(self, pair: Pair, powers: Array, start: int) -> None:
+        for row in np.argsort(powers[0] / (powers[1] + 1e-300), kind="stable")[:CHANGED_SAMPLES]:
+            sqnr = decibels(*powers[:, row])
+            if not powers[1, row] or (len(self._changed) == CHANGED_SAMPLES and sqnr >= self._changed[-1][0].sqnr):
+                break
+            sample = int(pair.batch.samples[row])
+            changed = Changed(start + sample, pair.batch.data.source.describe(sample), sqnr, *_classes(pair, row))
+            self._changed = sorted([*self._changed, (changed, _thumbnail(pair, row))], key=lambda entry: entry[0].sqnr)[
+                :CHANGED_SAMPLES
+            ]
 
-
-def _first(outputs: dict[str, object], count: int, fed: int) -> dict[str, object]:
-    """Without the repeats that filled a fixed-size batch."""
-    return {k: v[:count] if isinstance(v, np.ndarray) and v.shape[:1] == (fed,) else v for k, v in outputs.items()}
-
-
-def _classes(output: object, count: int) -> Array | None:
-    """One class a sample, from a row of scores or from an integer."""
-    if not isinstance(output, np.ndarray) or output.shape[:1] != (count,) or not output.size:
-        return None
-    rows = output.reshape(count, -1)
-    if output.dtype.kind in "iu" and rows.shape[1] == 1:
-        return rows[:, 0]
-    # `[N, boxes, 1]` is a detector's scores, not classes.
-    is_one_row = rows.shape[1] == output.shape[1 if output.ndim == 4 else -1]
-    return rows.argmax(1) if output.dtype.kind == "f" and rows.shape[1] > 1 and is_one_row else None
-
-
-def _class_labels(data: Dataset, batch: Batch, output: object) -> Array | None:
-    labels = batch.labels
-    classes = output[0].size if isinstance(output, np.ndarray) and output.dtype.kind == "f" else math.inf
-    # Folders for only some of the classes say nothing of which those are.
-    if labels is None or labels.dtype.kind not in "iuf" or data.source.classes not in (None, classes):
-        return None
-    if labels.size != batch.count:
-        is_one_hot = labels.shape == (batch.count, classes) and ((labels != 0).sum(1) == 1).all()
-        return labels.argmax(1) if is_one_hot else None
-    if (wrong := labels[(labels < 0) | (labels >= classes) | (labels != np.round(labels))]).size:
-        raise UserError(
-            f"{data.name} has the label {wrong[0]}, but the model has {classes} classes. "
-            "Give class indices that start at 0, or no labels."
+    def _result(self) -> Comparison:
+        scores = {}
+        for name, metric in list((self._metrics or {}).items()) if not self._faults["reshaped"] else ():
+            try:
+                scores[name] = metric.result()
+            except NotApplicable as error:
+                self._give_up(name, error)
+        top1, agreement = scores.get("top1"), scores.get("agreement")
+        signals, known = self._signals, self._signals.keys() | self._faults["reshaped"]
+        return Comparison(
+            samples=self._samples,
+            scores=tuple(scores.values()),
+            sqnr={name: signal.sqnr() for name, signal in signals.items()},
+            worst_channels={name: worst for name, signal in signals.items() if (worst := signal.worst_channel())},
+            cosine={name: signal.cosine() for name, signal in signals.items()},
+            agreement=agreement.candidate if agreement else None,
+            reference_top1=top1.reference if top1 else None,
+            candidate_top1=top1.candidate if top1 else None,
+            drop=top1.drop if top1 else None,
+            not_finite=tuple(sorted(self._faults["not_finite"])),
+            reference_nan=tuple(sorted(self._faults["reference_nan"])),
+            reshaped=tuple(sorted(self._faults["reshaped"])),
+            not_compared=tuple(name for name in self._models[0].output_names if name not in known),
+            changed=tuple(changed for changed, _ in self._changed),
+            reference_seconds=self._seconds[0],
+            candidate_seconds=self._seconds[1],
         )
-    return labels.ravel()
+
+
+def _numbers(output: Any) -> Array:
+    """A sequence of tensors counts as one, and so do the maps of scores that scikit-learn's exports give."""
+    if not isinstance(output, list):
+        return np.asarray(output)
+    if output and isinstance(output[0], dict):
+        return np.array([list(scores.values()) for scores in output])
+    return np.concatenate([np.ravel(part) for part in output or [[]]])
+
+
+def _classes(pair: Pair, row: int) -> tuple[int | None, int | None, int | None]:
+    name, label = next(iter(pair.expected)), None
+    expected = pair.expected[name]
+    if (
+        not isinstance(expected, np.ndarray)
+        or expected.shape[:1] != (pair.batch.count,)
+        or not expected.size
+        or (wanted := classes_of(expected)) is None
+    ):
+        return None, None, None
+    with suppress(UserError):
+        label = int(class_labels(pair, expected)[row])
+    given = classes_of(pair.actual[name])
+    return int(wanted[row]), None if given is None else int(given[row]), label
+
+
+def _thumbnail(pair: Pair, row: int) -> Array | None:
+    for pictures in map(channels_first, pair.feed.values()):
+        if pictures is not None and len(pictures) == pair.batch.count:
+            stride = -(-max(pictures.shape[2:]) // _THUMBNAIL_SIDE)
+            return np.array(pictures[row, :3, ::stride, ::stride], np.float32)
+    return None

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import onnx
 
+from qcompress.choices import Device
 from qcompress.data.dataset import Dataset, Feed
 from qcompress.progress import Progress
-from qcompress.verify.compare import Comparison, NamedSession, compare
+from qcompress.verify.compare import Comparer, Comparison
 from qcompress.verify.kernels import Kernels, open_and_inspect
+from qcompress.verify.session import NamedSession, cpu_nodes
 from qcompress.verify.timing import best_latencies
 
 
@@ -18,6 +20,7 @@ class Measured:
     original_ms: float | None
     output_ms: float | None
     comparison: Comparison | None
+    cpu_nodes: dict[str, int]
 
 
 def check_standard(path: Path, original: Path | bytes) -> None:
@@ -33,9 +36,15 @@ def check_standard(path: Path, original: Path | bytes) -> None:
 
 
 def measure(
-    original: NamedSession, path: Path, data: Dataset | None, timed_feed: Feed | None, progress: Progress
+    original: NamedSession,
+    path: Path,
+    data: Dataset | None,
+    timed_feed: Feed | None,
+    provider: Device,
+    progress: Progress,
 ) -> Measured:
-    session, kernels = open_and_inspect(path)
-    comparison = compare(original, NamedSession("The compressed model", session), data, progress) if data else None
-    before, after = (None, None) if timed_feed is None else best_latencies([original.session, session], timed_feed)
-    return Measured(kernels, before, after, comparison)
+    session, kernels = open_and_inspect(path, provider)
+    models = original, NamedSession("The compressed model", session)
+    comparison = Comparer(*models, {}).run([data], progress) if data else None
+    before, after = (None, None) if timed_feed is None else best_latencies(models, timed_feed)
+    return Measured(kernels, before, after, comparison, cpu_nodes(session, provider))

@@ -1,41 +1,92 @@
 """Stock onnxruntime sessions, with its failures turned into ours."""
 
 import re
-from collections.abc import Mapping
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
+from qcompress.choices import Device, check_choice
 from qcompress.errors import UserError
 from qcompress.plan import Array
 
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FATAL_ONLY = 4
+_CUDA_ADVICE = "docs/cuda.md says how to install it. Or give --provider cpu."
+
+
+def check_provider(provider: Device) -> None:
+    check_choice("provider", provider, tuple(PROVIDERS))
+    if PROVIDERS[provider] in ort.get_available_providers():
+        return
+    if {"onnxruntime", "onnxruntime-gpu"} <= {distribution.name for distribution in distributions()}:
+        raise UserError(
+            "--provider cuda: onnxruntime has overwritten the files of onnxruntime-gpu. Run "
+            "`pip uninstall onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`."
+        )
+    raise UserError(f"--provider cuda: this onnxruntime has no CUDA provider. {_CUDA_ADVICE}")
 
 
 def open_session(
-    model: Path | bytes, optimize: bool = True, save_optimized: Path | None = None
+    model: Path | bytes,
+    optimize: bool = True,
+    save_optimized: Path | None = None,
+    provider: Device = "cpu",
+    threads: int = 0,
 ) -> ort.InferenceSession:
-    """A CPU session. Whatever is measured runs with default graph optimisation."""
+    """Whatever is measured runs with default graph optimisation."""
     options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Sessions here take turns with each other and with torch, and a spinning pool would hold the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if save_optimized:
         options.optimized_model_filepath = str(save_optimized)
-    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    if provider == "cuda":
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        with redirect_stdout(sys.stderr):
+            ort.preload_dlls()  # Those that pip installed.
+    session = ort.InferenceSession(model, options, providers=[PROVIDERS[provider]], enable_fallback=False)
+    # Where its libraries are missing, onnxruntime only logs that, and goes on with the CPU.
+    if PROVIDERS[provider] not in session.get_providers():
+        raise UserError(
+            f"--provider cuda: onnxruntime cannot start CUDA, for want of a GPU or a library. {_CUDA_ADVICE}"
+        )
+    return session
 
 
-def open_user_model(model: Path | bytes, name: str) -> ort.InferenceSession:
+def open_user_model(model: Path | bytes, name: str, provider: Device = "cpu", threads: int = 0) -> "NamedSession":
+    with loading(name):
+        return NamedSession(name, open_session(model, provider=provider, threads=threads))
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
     try:
-        return open_session(model)
+        yield
+    except UserError:
+        raise
     except Exception as error:  # onnxruntime's exceptions share no base class.
         raise UserError(
             f"onnxruntime cannot load {name}: {runtime_message(error)}. "
             "qcompress needs a model that stock onnxruntime runs; mend it or export it again."
         ) from None
+
+
+def cpu_nodes(session: ort.InferenceSession, provider: Device) -> dict[str, int]:
+    """By operator: how many nodes fall back to the CPU under another provider."""
+    parts = [] if provider == "cpu" else session.get_provider_graph_assignment_info()
+    return dict(
+        Counter(node.op_type for part in parts if part.ep_name == PROVIDERS["cpu"] for node in part.get_nodes())
+    )
 
 
 def run_user_model(session: ort.InferenceSession, feed: Mapping[str, Array], name: str) -> list[Any]:
@@ -47,6 +98,19 @@ def run_user_model(session: ort.InferenceSession, feed: Mapping[str, Array], nam
             f"{name} does not run on the data ({shapes}): {runtime_message(error)}. "
             "Check the data's shapes and values, or try --batch-size 1."
         ) from None
+
+
+@dataclass(frozen=True)
+class NamedSession:
+    name: str
+    session: ort.InferenceSession
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.session.get_outputs()]
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+        return dict(zip(self.output_names, run_user_model(self.session, feed, self.name), strict=True))
 
 
 def runtime_message(error: Exception) -> str:

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from qcompress.choices import Device, Format
+from qcompress.errors import listed
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer, other_float_constants
-from qcompress.plan import Plan, Planned
+from qcompress.passes.emit import format_notes
+from qcompress.plan import Plan, Planned, Trained
 from qcompress.verify.compare import Comparison
 from qcompress.verify.measure import Measured
 
@@ -50,6 +53,11 @@ class Summary(Struct, frozen=True):
     layers: tuple[LayerSummary, ...]
     left_in_float: tuple[LeftInFloat, ...]
     notes: tuple[str, ...]
+    format: str
+    provider: str
+    cpu_nodes: dict[str, int]
+    """By operator: the nodes that fall back to the CPU under CUDA."""
+    training: Trained | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,8 @@ class Outcome:
     layers: list[Layer]
     planned: Planned
     measured: Measured
+    format: Format
+    provider: Device
 
 
 def summarize(outcome: Outcome) -> Summary:
@@ -84,13 +94,17 @@ def summarize(outcome: Outcome) -> Summary:
         layers=tuple(_summarize_layer(layer, plan) for layer in outcome.layers),
         left_in_float=tuple(dict.fromkeys(_left_in_float(outcome))),
         notes=tuple(_notes(outcome)),
+        format=outcome.format,
+        provider=outcome.provider,
+        cpu_nodes=measured.cpu_nodes,
+        training=outcome.planned.trained,
     )
 
 
 def _summarize_layer(layer: Layer, plan: Plan) -> LayerSummary:
     weight, use = plan.weights.get(layer.weight_name), plan.uses.get(layer.key)
     method, bits = (weight.method, weight.bits) if weight else (None, None)
-    on_int8 = use is not None and use.kernel != "float"
+    on_int8 = use is not None and use.kernel in ("static", "dynamic")
     return LayerSummary(layer.name, layer.node.op, layer.weight_name, layer.view.size, method, bits, on_int8)
 
 
@@ -98,7 +112,7 @@ def _left_in_float(outcome: Outcome) -> Iterator[LeftInFloat]:
     for layer in outcome.layers:
         if layer.weight_name not in outcome.planned.plan.weights:
             yield LeftInFloat(layer.name, "weights", "the config skips it")
-        elif reason := outcome.planned.float_reasons.get(layer.key):
+        elif outcome.format != "float" and (reason := outcome.planned.float_reasons.get(layer.key)):
             yield LeftInFloat(layer.name, "activations", reason)
     for tensor in other_float_constants(outcome.model.graph, outcome.layers):
         yield LeftInFloat(tensor.name, "weights", f"it is read by {tensor.outputs[0].op}, not as a layer's weight")
@@ -110,6 +124,15 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         yield "Accuracy is unmeasured. Give --eval-data, or run `qcompress diff`."
     if 0 < planned.samples < FEW_SAMPLES:
         yield f"Calibration had only {planned.samples} of the hundred or so samples that it needs to do well."
+    if planned.trained and not planned.trained.best_epoch:
+        yield "No epoch beat the calibrated model on held-out data, so that is what was written."
+    if planned.trained and planned.trained.gradient_cuts:
+        yield f"What lies only behind {listed(planned.trained.gradient_cuts)} was not trained: no gradient passes."
+    yield from format_notes(planned.plan, outcome.format)
+    if outcome.format == "qdq":
+        yield "qdq is for other compilers. onnxruntime has no INT4 Conv kernel, and runs --format packed faster."
+    if outcome.format != "packed" or outcome.provider != "cpu":
+        return
     if not planned.samples and any(layer.node.op == "Conv" and layer.linear for layer in outcome.layers):
         yield "Conv layers run in float. With --data they run on int8 kernels, which is faster, and lose less accuracy."
     if (missing := sum(use.kernel != "float" for use in planned.plan.uses.values()) - kernels.int8_layers) > 0:

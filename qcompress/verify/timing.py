@@ -1,24 +1,40 @@
 """Latency, measured so that a busy machine slows every model alike."""
 
-import math
 import time
 from collections.abc import Sequence
 
-import onnxruntime as ort
-
 from qcompress.plan import Array
+from qcompress.progress import Progress, silent
+from qcompress.verify.session import NamedSession
 
-_ROUNDS = 3
+_LEAST_ROUNDS = 3
 _TURN_SECONDS = 0.04
+_QUICK_SECONDS = 0.12
 
 
-def best_latencies(sessions: Sequence[ort.InferenceSession], feed: dict[str, Array]) -> list[float]:
-    """Each session's best time in milliseconds. They take turns, each long enough to warm the caches."""
-    best = [math.inf] * len(sessions)
-    for _ in range(_ROUNDS):
-        for index, session in enumerate(sessions):
-            turn_ends = time.perf_counter() + _TURN_SECONDS
-            while (start := time.perf_counter()) < turn_ends:
-                session.run(None, feed)
-                best[index] = min(best[index], 1000 * (time.perf_counter() - start))
-    return best
+def latencies(
+    models: Sequence[NamedSession], feed: dict[str, Array], seconds: float, progress: Progress = silent
+) -> list[list[float]]:
+    """Every call's milliseconds, for about `seconds` a model. They take turns, each long enough to warm the caches."""
+    times: list[list[float]] = [[] for _ in models]
+    for model in models:
+        model.run(feed)  # The first call allocates.
+    began, rounds, budget = time.perf_counter(), 0, seconds * len(models)
+    while (spent := time.perf_counter() - began) < budget or rounds < _LEAST_ROUNDS:
+        progress("Timing", min(int(100 * spent / budget), 99), 100)
+        for model, taken in zip(models, times, strict=True):
+            start = time.perf_counter()
+            turn_ends = start + _TURN_SECONDS
+            while start < turn_ends:
+                model.session.run(None, feed)
+                taken.append(1000 * (time.perf_counter() - start))
+                start = time.perf_counter()
+        rounds += 1
+    progress("Timing", 100, 100)
+    return times
+
+
+def best_latencies(
+    models: Sequence[NamedSession], feed: dict[str, Array], seconds: float = _QUICK_SECONDS
+) -> list[float]:
+    return [min(times) for times in latencies(models, feed, seconds)]

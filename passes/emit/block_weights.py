@@ -1,0 +1,117 @@
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from qcompress.errors import UserError
+from qcompress.model.graph import node_key, optional_input, standard_op
+from qcompress.model.layers import is_row_lookup
+from qcompress.model.marks import marked
+from qcompress.passes.builder import Builder, disconnect
+from qcompress.passes.emit.decode_weights import as_type, run_scales
+from qcompress.passes.emit.packing import int64s, words_of
+from qcompress.passes.emit.wiring import Wiring, stored_width
+from qcompress.plan import Weight
+
+DOMAIN = "com.microsoft"
+_ROW_BLOCK, _LEAST_BLOCK = 128, 16
+_INT8_ARITHMETIC = 4
+_REMEDY = "Export it with --format packed or float, or run `qcompress quantize --format nbits`."
+
+
+def block_weights(wiring: Wiring) -> None:
+    """Keep the weights of matrix products and embeddings low-bit in memory, in onnxruntime's own operators.
+
+    before:  MatMul(x, weight)                  Gather(table, ids)
+    after:   MatMulNBits(x, codes, scales)      GatherBlockQuantized(codes, ids, scales)
+
+    Left to the packed form: other layers, a weight that one of those shares, and an embedding with a codebook.
+    """
+    held, top_level = 0, {id(node) for node in wiring.nodes.values()}
+    for name, tensor in wiring.weights.items():
+        weight = wiring.plan.weights[name]
+        readers = _readers(tensor, weight)
+        if not readers or not all(id(node) in top_level for node in readers):
+            continue
+        bits = stored_width(weight, "nbits")
+        if all(node.op == "Gather" for node in readers) and (bits or 9) > weight.bits:
+            continue
+        if bits is None:
+            raise UserError(f"nbits cannot hold the outliers of {name!r}, which need over 8 bits. {_REMEDY}")
+        _hold(wiring, tensor, weight, bits, readers)
+        held += 1
+    if not held:
+        raise UserError("nbits holds matrix products and embeddings, and this model has none. Give --format packed.")
+
+
+def _readers(tensor: gs.Constant, weight: Weight) -> list[gs.Node]:
+    """The nodes that use a matrix, directly or transposed; none unless all of them use it by its rows."""
+    if len(weight.view.shape) != 2 or tensor.dtype == np.float64:
+        return []
+    found = []
+    for node in tensor.outputs:
+        turned = standard_op(node) == "Transpose" and node.attrs.get("perm", [1, 0]) == [1, 0]
+        found += [(user, node.outputs[0], 1) for user in node.outputs[0].outputs] if turned else [(node, tensor, 0)]
+    by_rows = all(_row_axis(node, matrix) == weight.view.row_axes[0] ^ turned for node, matrix, turned in found)
+    return [node for node, _, _ in found] if by_rows else []
+
+
+def _row_axis(node: gs.Node, matrix: gs.Tensor) -> int | None:
+    if is_row_lookup(node):
+        return 0
+    if standard_op(node) not in ("MatMul", "Gemm") or [t is matrix for t in node.inputs[:2]] != [False, True]:
+        return None
+    is_plain = not node.attrs.get("transA") and node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
+    return 1 - node.attrs.get("transB", 0) if is_plain else None
+
+
+def _hold(wiring: Wiring, tensor: gs.Constant, weight: Weight, bits: int, readers: list[gs.Node]) -> None:
+    builder, view, blocks = wiring.builder, weight.view, weight.grid.blocks
+    size = blocks.size if blocks else max(min(view.columns & -view.columns, _ROW_BLOCK), _LEAST_BLOCK)
+    runs = -(-view.columns // size)
+    integers = np.pad(view.matrices(weight.integers())[0], ((0, 0), (0, runs * size - view.columns)))
+    codes = marked(
+        builder.constant(words_of((integers + (1 << bits - 1)).astype(np.uint8), bits).astype(np.uint8)), weight
+    )
+    scales = (
+        run_scales(builder, weight.grid, blocks)
+        if blocks
+        else builder.add("Expand", weight.grid.scales[:, None], int64s(1, runs))
+    )
+    scales = as_type(builder, scales, tensor.dtype)
+    for node in readers:
+        use, source, bias, result = (
+            wiring.plan.uses.get(node_key(node)),
+            node.inputs[node.op == "Gather"],
+            optional_input(node, 2),
+            node.outputs[0],
+        )
+        disconnect(node)
+        if node.op == "Gather":
+            made = _add(builder, "GatherBlockQuantized", codes, source, scales, bits=bits, block_size=size)
+        else:
+            fast = {"accuracy_level": _INT8_ARITHMETIC} if use and use.kernel != "float" else {}
+            by_run = builder.add("Reshape", codes, int64s(view.rows, runs, -1))
+            made = _add(
+                builder,
+                "MatMulNBits",
+                source,
+                by_run,
+                scales,
+                K=view.columns,
+                N=view.rows,
+                bits=bits,
+                block_size=size,
+                **fast,
+            )
+        made.inputs[0].name = node.name
+        if node.op == "Gather" and view.columns % size:
+            made = builder.add("Slice", made, int64s(0), int64s(view.columns), int64s(-1))
+        made = builder.add("Add", made, bias) if bias else made
+        made.inputs[0].outputs[0] = result
+    for turn in list(tensor.outputs):
+        disconnect(turn)
+
+
+def _add(builder: Builder, op: str, *inputs: gs.Tensor, **attrs: int) -> gs.Tensor:
+    output = builder.add(op, *inputs, output=None, **attrs)
+    output.inputs[0].domain = DOMAIN
+    return output

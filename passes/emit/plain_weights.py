@@ -1,0 +1,61 @@
+import ml_dtypes
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import numpy_helper
+
+from qcompress.model.marks import marked
+from qcompress.passes.builder import Builder
+from qcompress.passes.emit.decode_weights import scaled, stand_for
+from qcompress.passes.emit.packing import int64s
+from qcompress.passes.emit.wiring import Wiring, stored_width
+from qcompress.plan import Array, Weight
+
+INT4_OPSET = 21
+"""Also the first with a scale for each block."""
+
+
+def needs_int4_opset(weight: Weight) -> bool:
+    return weight.grid.blocks is not None or stored_width(weight, "qdq") == 4
+
+
+def plain_weights(wiring: Wiring) -> None:
+    """Store each weight as INT4 or INT8 in front of a DequantizeLinear, as other compilers expect it.
+
+    before:  weight -----------------------------> layer
+    after:   integers --> DequantizeLinear(scales) --> layer
+
+    Outliers beyond int8, which only a float layer has, are scattered in after it.
+    """
+    builder = wiring.builder
+    for name, tensor in wiring.weights.items():
+        weight, zero = wiring.plan.weights[name], wiring.zero_point(name)
+        dtype = ml_dtypes.int4 if stored_width(weight, "qdq") == 4 else np.uint8 if zero else np.int8
+        integers = weight.integers()
+        stored = marked(_constant(builder, (integers.clip(-128, 127) + zero).astype(dtype)), weight)
+        floats = _dequantized(builder, stored, weight, np.array(zero, dtype))
+        if len(far := np.flatnonzero(integers != integers.clip(-128, 127))):
+            flat = builder.add("Reshape", floats, int64s(-1))
+            patched = builder.add("ScatterElements", flat, far, weight.dequantize().flat[far])
+            floats = builder.add("Reshape", patched, int64s(*weight.view.shape))
+        stand_for(builder, tensor, floats)
+
+
+def _dequantized(builder: Builder, stored: gs.Tensor, weight: Weight, zero: Array) -> gs.Tensor:
+    grid, (axis, *more) = weight.grid, weight.view.row_axes
+    # OpenVINO takes no block that is cut short.
+    if grid.blocks and weight.view.columns % grid.blocks.size == 0:
+        scales = np.moveaxis(grid.blocks.factors * grid.scales[:, None], 0, axis)
+        return builder.add(
+            "DequantizeLinear", stored, builder.constant(scales), axis=1 - axis, block_size=grid.blocks.size
+        )
+    if more or grid.blocks:
+        floats = builder.add("DequantizeLinear", stored, np.array(1, np.float32), _constant(builder, zero))
+        return scaled(builder, floats, weight)
+    zeros = _constant(builder, np.full(len(grid.scales), zero))
+    return builder.add("DequantizeLinear", stored, builder.constant(grid.scales), zeros, axis=axis)
+
+
+def _constant(builder: Builder, values: Array) -> gs.Constant:
+    """graphsurgeon would not pack two INT4 values into a byte."""
+    proto = numpy_helper.from_array(np.array(values, order="C"), builder.name())
+    return gs.Constant(proto.name, gs.ir.tensor.LazyValues(proto))

@@ -1,0 +1,70 @@
+"""Perplexity."""
+
+import numpy as np
+
+from qcompress.data.padding import real_tokens
+from qcompress.metrics.paired import NotApplicable, Pair, Scored, first_outputs
+from qcompress.plan import Array
+
+_NEEDS = "needs token ids [batch, tokens] as an input, and scores [batch, tokens, vocabulary] as the first output"
+_OTHER_INPUTS = ("mask", "type", "segment", "pos")
+_CHUNK = 1 << 18
+
+
+def perplexity(pair: Pair) -> Scored:
+    expected, actual = first_outputs(pair, _NEEDS)
+    targets, counted = _targets(pair, _token_ids(pair, expected))
+    if targets[counted].max(initial=0) >= expected.shape[2]:
+        raise NotApplicable(_NEEDS)
+    weights = counted.sum(1)
+    before, after = (_surprise(scores, targets, counted) / weights.clip(1) for scores in (expected, actual))
+    return Scored("perplexity of each next token; lower is better", before, after, weights)
+
+
+def predicts_next_tokens(pair: Pair) -> bool:
+    """A masked model scores the token that it sees, and an encoder's states are no scores at all."""
+    try:
+        scores, _ = first_outputs(pair, _NEEDS)
+        ids = _token_ids(pair, scores)
+    except NotApplicable:
+        return False
+    is_state = any(hint in next(iter(pair.expected)).lower() for hint in ("hidden", "embed", "state"))
+    real = real_tokens(pair.feed)
+    echoes = (scores[0].argmax(1) == ids[0])[slice(None) if real is None or real.shape != ids.shape else real[0]]
+    return bool(ids.max() < scores.shape[2] and not is_state and echoes.mean() < 0.5)
+
+
+def _token_ids(pair: Pair, scores: Array) -> Array:
+    for name, ids in pair.feed.items():
+        is_other = any(hint in name.lower() for hint in _OTHER_INPUTS)
+        if not is_other and ids.dtype.kind in "iu" and scores.ndim == 3 and ids.shape == scores.shape[:2]:
+            return ids
+    raise NotApplicable(_NEEDS)
+
+
+def _targets(pair: Pair, ids: Array) -> tuple[Array, Array]:
+    """The token that each position should predict, and whether it counts."""
+    labels, real = pair.batch.labels, real_tokens(pair.feed)
+    real = np.ones(ids.shape, bool) if real is None or real.shape != ids.shape else real
+    labels = labels if labels is not None and labels.shape == ids.shape and labels.dtype.kind in "iu" else ids
+    counted = real & (labels >= 0)
+    if (labels != ids)[counted].any():  # They are the next tokens already.
+        return labels, counted
+    following = np.roll(counted, -1, 1) & real
+    following[:, -1] = False
+    return np.roll(labels, -1, 1), following
+
+
+def _surprise(scores: Array, targets: Array, counted: Array) -> Array:
+    """Each sample's negative log-likelihood. A few rows at a time stay in the cache."""
+    samples, places = np.nonzero(counted)
+    first = scores[0, 0].astype(np.float32)
+    are_chances, step = first.min() >= 0 and abs(first.sum() - 1) < 1e-2, max(_CHUNK // scores.shape[2], 1)
+    surprises = np.zeros(len(samples))
+    for part in (slice(start, start + step) for start in range(0, len(samples), step)):
+        rows = scores[samples[part], places[part]].astype(np.float32, copy=False)
+        rows = np.log(rows.clip(1e-38)) if are_chances else rows
+        rows -= rows.max(1, keepdims=True)
+        own = rows[np.arange(len(rows)), targets[samples[part], places[part]]]
+        surprises[part] = np.log(np.exp(rows, out=rows).sum(1), dtype=np.float64) - own
+    return np.bincount(samples, surprises, len(scores))

@@ -1,0 +1,1 @@
+"""Fine-tunes a calibrated Plan on the torch engine."""

@@ -1,0 +1,106 @@
+"""A layer's input quantizer as something to train. All its maths is done on the 256 codes, not on the batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qcompress.plan import Range, Table
+from qcompress.quantizers.llt import passed_between
+from qcompress.quantizers.tables import CODES, codes_of, fit_table, flat, gather, ladder_of, ladder_table
+from qcompress.settings import Settings
+from qcompress.train.phase import Phase
+from qcompress.train.thresholds import Stretch, Thresholds
+
+_SAMPLED = 1 << 17
+"""The values of a batch that give its counts and its table's gradient. A few numbers need no more."""
+
+
+class LearnedInput(nn.Module):
+    inputs: Tensor
+
+    def __init__(self, table: Table, settings: Settings) -> None:
+        super().__init__()
+        self._table, (ladder, self._step) = table, ladder_of(table, settings)
+        most = (255 // round(ladder.high - ladder.low) - 1) | 1  # Finer cells than the input's codes would be empty.
+        self.thresholds = Thresholds(ladder, min(settings.llt_granularity, most), settings.llt_rescaling)
+        self.stretch = Stretch((), settings)
+        self.register_buffer("inputs", torch.from_numpy(table.source.values(CODES)), persistent=False)
+
+    def forward(self, values: Tensor, phase: Phase) -> Tensor:
+        codes, step, ladder = (
+            codes_of(values.detach(), self._table.source),
+            self._step * self.stretch(),
+            self.thresholds.ladder,
+        )
+        repeats = None if phase.tau is None else _counts(codes).float()
+        outputs = self.thresholds(self.inputs / step, phase.tau, repeats) * step
+        size = step.item()
+        low, high = max(ladder.low * size, self.inputs[0].item()), min(ladder.high * size, self.inputs[-1].item())
+        result: Tensor = _Gather.apply(values, outputs, codes, low, high)  # type: ignore[no-untyped-call]
+        return result
+
+    def planned(self) -> Table:
+        table, step = self._table, self._step * self.stretch()
+        levels = self.thresholds(self.inputs / step, None).numpy(force=True)
+        return ladder_table(table.method, table.bits, table.source, levels, self.thresholds.ladder, step.item())
+
+
+class RefittedInput(nn.Module):
+    """Searches its levels again as the activations move. As in WQ, the gradient passes even above the top level."""
+
+    entries: Tensor
+    output: Tensor
+
+    def __init__(self, table: Table, settings: Settings) -> None:
+        super().__init__()
+        self._table, self._settings = table, settings
+        self.register_buffer("entries", torch.tensor(table.entries))
+        self.register_buffer("output", torch.tensor([table.output.scale, table.output.zero]))
+
+    def forward(self, values: Tensor, phase: Phase) -> Tensor:
+        source = self._table.source
+        codes = codes_of(values.detach(), source)
+        if phase.recluster:
+            table = fit_table(flat(codes).bincount(minlength=len(CODES)).numpy(force=True), source, self._settings)
+            self.entries = torch.tensor(table.entries).to(self.entries)
+            self.output = torch.tensor([table.output.scale, table.output.zero]).to(self.output)
+        outputs = (self.entries - self.output[1]) * self.output[0]
+        result: Tensor = _Gather.apply(values, outputs, codes, *bounds(source))  # type: ignore[no-untyped-call]
+        return result
+
+    def planned(self) -> Table:
+        (scale, zero), table = self.output.tolist(), self._table
+        return Table(table.method, table.bits, table.source, self.entries.numpy(force=True), Range(scale, round(zero)))
+
+
+def bounds(grid: Range) -> list[float]:
+    ends: list[float] = grid.values(np.array([0, 255])).tolist()
+    return ends
+
+
+def _counts(codes: Tensor) -> Tensor:
+    return flat(_some(codes)).bincount(minlength=len(CODES))
+
+
+def _some(batch: Tensor) -> Tensor:
+    """Whole samples, where they lie one after another in memory."""
+    count = -(-_SAMPLED * len(batch) // max(batch.numel(), 1))
+    return batch[:count] if batch.stride(0) == max(batch.stride()) else batch
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, outputs: Tensor, codes: Tensor, low: float, high: float) -> Tensor:
+        ctx.save_for_backward(values, _some(codes).clone() if ctx.needs_input_grad[1] else None)
+        ctx.bounds = low, high
+        return gather(outputs.to(values.dtype), codes)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (values, codes), sums = ctx.saved_tensors, None
+        if codes is not None:
+            alike = torch.empty_like(codes, dtype=torch.float32).copy_(gradient[: len(codes)])
+            sums = flat(codes).bincount(flat(alike), len(CODES)) * (len(gradient) / len(codes))
+        return passed_between(gradient, values, *ctx.bounds), sums, None, None, None

@@ -1,0 +1,171 @@
+"""The one training loop. The methods differ only in their quantizers, and in what each `Phase` tells those."""
+
+import hashlib
+import logging
+import math
+import time
+from dataclasses import replace
+from itertools import islice
+
+import msgspec
+import numpy as np
+import torch
+
+from qcompress.data.dataset import Batch
+from qcompress.engine.steps import to_value
+from qcompress.errors import UserError, listed
+from qcompress.model.archive import Archive, archive_bytes, make_archive
+from qcompress.passes.emit import emit
+from qcompress.plan import Array, Plan, Trained
+from qcompress.progress import Progress
+from qcompress.train.augment import augmented
+from qcompress.train.checkpoint import Run, Standing
+from qcompress.train.course import Course, Lesson
+from qcompress.train.losses import Objective, against_labels, distillation, users_objective
+from qcompress.train.network import Network
+from qcompress.train.optimizer import make_optimizer, set_rates
+from qcompress.train.phase import Phase
+from qcompress.verify.session import NamedSession, open_session
+
+CHECKPOINT_SECONDS = 60
+DEFAULT_STEPS, MAX_DEFAULT_EPOCHS = 500, 10
+_MEASURED_BATCHES = 4
+_SMOOTHING = 0.1
+_DIVERGED = 100
+"""Times the loss at the start."""
+
+log = logging.getLogger("qcompress")
+
+
+class Trainer:
+    def __init__(self, lesson: Lesson, course: Course, plan: Plan) -> None:
+        self._lesson, self._course, self._start = lesson, course, make_archive(lesson.model, plan)
+        self._objective = _objective(lesson, course)
+        self._epoch_steps = len(lesson.training.batches())
+        self._epochs = course.epochs or min(math.ceil(DEFAULT_STEPS / self._epoch_steps), MAX_DEFAULT_EPOCHS)
+        convs = [layer.key for layer in lesson.settings if layer.node.op == "Conv"]
+        normed = {"file": lesson.normed, "all": [*lesson.normed, *convs], "frozen": None}[course.recipe.batch_norm]
+        self.network = Network(lesson.model, lesson.settings, plan, normed, course.device)
+        self.network.start(islice(lesson.training.feeds(), _MEASURED_BATCHES))
+        self._cuts = self._gradient_cuts()
+        loss = self._held_out_loss(plan)
+        self._run = Run(
+            self.network,
+            make_optimizer(self.network, plan, course.recipe),
+            Standing(self._fingerprint(loss), loss, loss),
+            {},
+        )
+
+    def train(self, progress: Progress) -> tuple[Plan, Trained]:
+        course, run, steps = self._course, self._run, self._epochs * self._epoch_steps
+        if course.resume and course.checkpoint.exists():
+            run.restore(course.checkpoint)
+        elif course.resume:
+            log.warning("There is no checkpoint %s, so training starts from the beginning.", course.checkpoint)
+        standing, saved = run.standing, time.monotonic()
+        for epoch in range(standing.step // self._epoch_steps + 1, self._epochs + 1):
+            for samples in self._batches(epoch)[standing.step % self._epoch_steps :]:
+                self.step(self._read(samples), steps)
+                ends_epoch = standing.step % self._epoch_steps == 0
+                if ends_epoch:
+                    self._keep_if_best(epoch)
+                if ends_epoch or time.monotonic() > saved + CHECKPOINT_SECONDS:
+                    run.save(course.checkpoint)
+                    saved = time.monotonic()
+                progress(
+                    f"Training, epoch {epoch} of {self._epochs}, loss {standing.recent_loss:.4g}", standing.step, steps
+                )
+        if run.best:
+            self.network.load_state_dict(run.best)
+        trained = Trained(
+            self._epochs,
+            len(self._lesson.training),
+            standing.start_loss,
+            standing.best_loss,
+            standing.best_epoch,
+            self._cuts,
+        )
+        return self.network.planned() if run.best else self._start.plan, trained
+
+    def step(self, batch: Batch, steps: int) -> None:
+        recipe, optimizer, standing = self._course.recipe, self._run.optimizer, self._run.standing
+        set_rates(optimizer, standing.step, steps, recipe)
+        optimizer.zero_grad()
+        loss = self._loss(batch, Phase.at(standing.step, steps, recipe))
+        loss.backward()
+        # A table's rescaled gradient is so large that it would set the norm of all.
+        for tables in (False, True):
+            tensors = [t for name, t in self.network.named_parameters() if name.endswith("logits") == tables]
+            norm = torch.nn.utils.clip_grad_norm_(tensors, recipe.clip_norm or math.inf, foreach=True)
+            self._check(norm.item())
+        optimizer.step()
+        standing.recent_loss += (loss.item() - standing.recent_loss) * max(_SMOOTHING, 1 / (standing.step + 1))
+        standing.first_loss = (
+            standing.first_loss if standing.step else max(abs(loss.item()), abs(standing.start_loss), 0.01)
+        )
+        standing.step += 1
+        self._check(standing.recent_loss, _DIVERGED * standing.first_loss)
+
+    def _check(self, value: float, limit: float = math.inf) -> None:
+        if not -math.inf < value < limit:
+            self._course.checkpoint.unlink(missing_ok=True)
+            raise UserError(
+                f"Training diverged at step {self._run.standing.step}: the loss or its gradient reached {value:.3g}. "
+                f"Set learning_rate below {self._course.recipe.learning_rate:g}, under [train] in --config."
+            )
+
+    def _loss(self, batch: Batch, phase: Phase, cuts: set[str] | None = None) -> torch.Tensor:
+        return self._objective(self.network(batch.feed, phase, cuts), batch)
+
+    def _batches(self, epoch: int) -> list[Array]:
+        """Chance depends only on the seed and the place in the run, so a resumed run repeats it."""
+        random, data = np.random.default_rng([self._course.seed, 0, epoch]), self._lesson.training
+        batches = data.subset(random.permutation(len(data))).batches()
+        return [batches[index] for index in random.permutation(len(batches))]
+
+    def _read(self, samples: Array) -> Batch:
+        batch = self._lesson.training.read(samples)
+        if not self._course.augment:
+            return batch
+        return augmented(batch, np.random.default_rng([self._course.seed, 1, self._run.standing.step]))
+
+    def _gradient_cuts(self) -> tuple[str, ...]:
+        cuts: set[str] = set()
+        loss = self._loss(next(iter(self._lesson.training)), Phase(), cuts)
+        if not loss.requires_grad:
+            cause = f"cannot pass {listed(sorted(cuts))}" if cuts else "reach no weight from the model's float outputs"
+            raise UserError(f"There is nothing to train: gradients {cause}. Give --epochs 0.")
+        if cuts:
+            log.warning("Gradients cannot pass %s. What lies only behind that is not trained.", listed(sorted(cuts)))
+        return tuple(sorted(cuts))
+
+    def _keep_if_best(self, epoch: int) -> None:
+        standing = self._run.standing
+        if (loss := self._held_out_loss(self.network.planned())) < standing.best_loss:
+            standing.best_loss, standing.best_epoch = loss, epoch
+            self._run.best = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
+
+    @torch.no_grad()
+    def _held_out_loss(self, plan: Plan) -> float:
+        """Of the exported file, not of the network that stands for it."""
+        file = NamedSession(
+            "The trained model", open_session(emit(Archive(self._start.skeleton, plan), self._lesson.format))
+        )
+        data, total = self._lesson.validation, 0.0
+        for batch in data:
+            outputs = {name: to_value(array, self._course.device) for name, array in file.run(batch.feed).items()}
+            total += self._objective(outputs, batch).item() * batch.count
+        return total / len(data)
+
+    def _fingerprint(self, start_loss: float) -> str:
+        course, data = self._course, self._lesson.training
+        asked = course.recipe, course.augment, course.seed, course.device, "own" if callable(course.loss) else course.loss
+        facts = *asked, self._epochs, list(self._lesson.settings.values()), len(data), data.batch_size, start_loss
+        described = msgspec.json.encode(facts)
+        return hashlib.sha256(archive_bytes(self._start) + described).hexdigest()
+
+
+def _objective(lesson: Lesson, course: Course) -> Objective:
+    if not isinstance(course.loss, str):
+        return users_objective(course.loss, course.device)
+    return against_labels if course.loss == "labels" else distillation(lesson.teacher, course.recipe.temperature)

@@ -1,0 +1,100 @@
+"""What training minimises: the distance from the float model, from labels, or the user's own loss."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qcompress.data.dataset import Batch
+from qcompress.data.padding import real_rows, token_mask
+from qcompress.data.source import LABELS
+from qcompress.engine.steps import Value, is_float, to_value
+from qcompress.errors import UserError
+from qcompress.train.course import UserLoss
+from qcompress.user_code import users_code
+from qcompress.verify.balance import output_weights
+from qcompress.verify.session import NamedSession
+
+Outputs = Mapping[str, Value]
+Objective = Callable[[Outputs, Batch], Tensor]
+
+_LARGEST_LOGIT = 60
+_LEAST_VOCABULARY = 2000
+
+
+def distillation(teacher: NamedSession, temperature: float) -> Objective:
+    def objective(outputs: Outputs, batch: Batch) -> Tensor:
+        mask, total = token_mask(batch.feed), torch.zeros((), device="cpu")
+        for name, array in teacher.run(batch.feed).items():
+            wanted, given = to_value(array), outputs.get(name)
+            if isinstance(given, Tensor) and is_float(given) and given.shape == wanted.shape and given.numel():
+                real = real_rows(mask, wanted.shape)
+                wanted, given = wanted.float().to(given.device), given.float()
+                if real is not None:
+                    wanted, given = wanted[real], given[real]
+                total = total + _distance(
+                    wanted, given, temperature, scores=array.ndim == 2 or array.shape[-1:] >= (_LEAST_VOCABULARY,)
+                )
+        return total
+
+    return objective
+
+
+def _distance(wanted: Tensor, given: Tensor, temperature: float, scores: bool) -> Tensor:
+    """Relative squared error suits any output. What may be class scores adds the divergence of their softmax."""
+    vocabulary = scores and wanted.shape[-1] >= _LEAST_VOCABULARY
+    if vocabulary:
+        distance = F.mse_loss(given, wanted) / wanted.var().clamp(min=1e-20)
+    else:
+        weights = torch.from_numpy(output_weights(wanted.numpy(force=True), None)).to(given.device)
+        distance = ((given - wanted).where(wanted.isfinite(), 0) * weights).square().sum()
+    if not scores or wanted.abs().max() > _LARGEST_LOGIT * (1 + 4 * vocabulary):
+        return distance
+    heat = 1 if vocabulary else temperature
+    target, found = (_log_chances(values, _are_chances(wanted), heat).flatten(0, -2) for values in (wanted, given))
+    return distance + F.kl_div(found, target, reduction="batchmean", log_target=True) * heat**2
+
+
+def _are_chances(scores: Tensor) -> bool:
+    return bool(scores.min() >= 0 and (scores.sum(-1) - 1).abs().max() < 1e-2)
+
+
+def _log_chances(scores: Tensor, are_chances: bool, temperature: float) -> Tensor:
+    logits = scores.clamp(min=1e-12).log() if are_chances else scores
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def against_labels(outputs: Outputs, batch: Batch) -> Tensor:
+    """Cross-entropy for class indices, of which negative ones count for nothing, and L1 for true outputs."""
+    if batch.labels is None:
+        raise UserError(f"Some samples of {batch.data.name} have no labels. Add them, or leave out --loss to distil.")
+    given = next(iter(outputs.values()))[: batch.count].float()
+    labels = to_value(batch.labels, str(given.device))
+    if labels.shape == given.shape and given.ndim > 2:
+        return F.l1_loss(given, labels.float())
+    if labels.shape == given.shape:
+        is_one_hot = (
+            given.ndim == 2 and given.shape[1] > 1 and bool(((labels == 1).sum(1) == 1).all() and _are_chances(labels))
+        )
+        if not is_one_hot:
+            return F.l1_loss(given, labels.float())
+        labels = labels.argmax(1)
+    scores = given if labels.numel() * given.shape[-1] == given.numel() else given.movedim(1, -1)
+    if labels.numel() * scores.shape[-1] != scores.numel() or labels.max() >= scores.shape[-1]:
+        raise UserError(
+            f"Labels of shape {list(labels.shape)}, up to {labels.max():g}, do not fit the first output, "
+            f"{list(given.shape)}. Give class indices from 0, or the true outputs."
+        )
+    chances = _log_chances(scores, _are_chances(scores), 1).flatten(0, -2)
+    return F.nll_loss(chances, labels.flatten().long().clamp(min=-1), ignore_index=-1)
+
+
+def users_objective(loss: UserLoss, device: str) -> Objective:
+    def objective(outputs: Outputs, batch: Batch) -> Tensor:
+        arrays = batch.feed if batch.labels is None else batch.feed | {LABELS: batch.labels}
+        with users_code("The loss", "It takes the outputs and the batch, both by name, and returns one number."):
+            value: Tensor = loss(dict(outputs), {name: to_value(array, device) for name, array in arrays.items()})
+            return value.reshape(())
+
+    return objective

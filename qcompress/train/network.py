@@ -1,0 +1,190 @@
+"""A graph and its Plan as one torch module, and the way back to a Plan."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from qcompress.data.dataset import Feed
+from qcompress.engine.steps import Step, Value, graph_steps, input_values, is_float
+from qcompress.model.graph import Model, is_float_constant, node_key, standard_op, values_of
+from qcompress.model.layers import Layer
+from qcompress.plan import ROW_RANGE, Plan, Range, Use
+from qcompress.quantizers.activation import round_to_range, row_peaks
+from qcompress.settings import Settings
+from qcompress.train.activations import LearnedInput, RefittedInput, bounds
+from qcompress.train.outputs import LEAST_VALUES, MOMENTUM, TrainedOutput
+from qcompress.train.phase import EXPORTED, Phase
+from qcompress.train.weights import TrainedWeight
+
+_TRAINED_SLOTS = {
+    **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "GroupNormalization"), (1, 2)),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (3,)),
+    "BatchNormalization": (1, 2, 3, 4),
+    "ConvTranspose": (2,),
+    "RMSNormalization": (1,),
+}
+
+
+class Network(nn.Module):
+    def __init__(
+        self, model: Model, settings: Mapping[Layer, Settings], plan: Plan, normed: Collection[str] | None, device: str
+    ) -> None:
+        """`normed` has the keys of the layers that get a batch norm. With None, the graph's own stay frozen too."""
+        super().__init__()
+        self._model, self._plan, self._device, self._live_norms = model, plan, device, normed is not None
+        self._steps, self._integer = graph_steps(model, device), set(plan.integer_nodes)
+        self._written = {
+            t.name for step in self._steps if step.key in self._integer for t in step.node.outputs
+        } & plan.ranges.keys()
+        self.weights: dict[str, TrainedWeight] = {}
+        self._inputs: dict[str, LearnedInput | RefittedInput] = {}
+        self._outputs: dict[str, TrainedOutput] = {}
+        on_int8 = {use.weight for use in plan.uses.values() if use.kernel != "float"}
+        shared: dict[object, LearnedInput | RefittedInput] = {}
+        for layer, chosen in settings.items():
+            if (name := layer.weight_name) not in self.weights:
+                self.weights[name] = TrainedWeight(layer, plan.weights[name], chosen, name in on_int8)
+            if use := plan.uses.get(layer.key):
+                is_normed = layer.key in (normed or ()) and layer.node.op != "MatMul" and len(layer.weight.outputs) == 1
+                self._outputs[layer.key] = TrainedOutput(layer, use, is_normed and chosen.scales == "channel")
+                if use.table:
+                    kind = LearnedInput if use.table.method == "llt" else RefittedInput
+                    key = layer.node.inputs[0].name, use.kernel, use.table.method, use.table.values().tobytes()
+                    self._inputs[layer.key] = shared.setdefault(key, kind(use.table, chosen))
+        self._constants = dict(self._trained_constants())
+        self.parts = nn.ModuleList(
+            [*self.weights.values(), *shared.values(), *self._outputs.values(), *self._constants.values()]
+        )
+        self.to(device)
+
+    def _trained_constants(self) -> Iterable[tuple[str, "_Constant"]]:
+        for step in self._steps:
+            for slot, tensor in enumerate(step.node.inputs):
+                if (
+                    slot in _TRAINED_SLOTS.get(standard_op(step.node), ())
+                    and is_float_constant(tensor)
+                    and len(tensor.outputs) == 1
+                ):
+                    is_statistic = step.node.op == "BatchNormalization" and slot > 2
+                    yield tensor.name, _Constant(torch.tensor(values_of(tensor)), is_statistic)
+
+    @torch.no_grad()
+    def start(self, feeds: Iterable[Feed]) -> None:
+        """Measures each layer's channels, which sets the units that its bias and norm are trained in."""
+        for feed in feeds:
+            self(feed, EXPORTED)
+        for output in self._outputs.values():
+            output.start()
+
+    def forward(self, feed: Feed, phase: Phase, cuts: set[str] | None = None) -> dict[str, Value]:
+        """`cuts` collects the operators that stop a gradient."""
+        values, results = input_values(self._model, feed, self._device), [t.name for t in self._model.graph.outputs]
+        stored = {name: part(phase) for name, part in (*self.weights.items(), *self._constants.items())}
+        narrowed: dict[nn.Module, Tensor] = {}
+        for step in self._steps:
+            inputs = {name: values[name] for name in step.reads}
+            inputs |= {
+                t.name: stored[t.name].to(_TYPES[t.dtype.itemsize]) for t in step.node.inputs if t.name in stored
+            }
+            made = self._run(step, inputs, phase, narrowed)
+            if (
+                cuts is not None
+                and not step.on_torch
+                and any(map(is_float, made.values()))
+                and any(is_float(v) and v.requires_grad for v in inputs.values())
+            ):
+                cuts.add(step.node.op)
+            values |= made
+            for name in step.frees:
+                if name not in results:
+                    del values[name]
+        return {name: values[name] for name in results if name in values}
+
+    def _run(
+        self, step: Step, inputs: dict[str, Value], phase: Phase, narrowed: dict[nn.Module, Tensor]
+    ) -> dict[str, Value]:
+        ranges, use, is_integer = self._plan.ranges, self._plan.uses.get(step.key), step.key in self._integer
+        if use:
+            inputs[step.reads[0]] = self._layer_input(step, use, inputs[step.reads[0]], phase, narrowed)
+        elif is_integer:
+            inputs |= {
+                n: _on_grid(inputs[n], ranges[n], phase) for n in step.reads if n in ranges and n not in self._written
+            }
+        if is_integer and step.node.op in ("Relu", "Clip"):
+            made = {step.key: inputs[step.reads[0]]}  # Its range does its work.
+        elif step.node.op == "BatchNormalization" and phase.live and self._live_norms:
+            made = self._batch_norm(step, inputs)
+        else:
+            made = step.run(inputs)
+        if use:
+            made[step.key] = self._outputs[step.key](made[step.key], phase)
+        for tensor in step.node.outputs:
+            if tensor.name in self._written and not all(
+                self._clips_itself(node_key(reader)) for reader in tensor.outputs
+            ):
+                made[tensor.name] = _on_grid(made[tensor.name], ranges[tensor.name], phase)
+        return made
+
+    def _clips_itself(self, key: str) -> bool:
+        return key in self._inputs and self._plan.uses[key].kernel == "static"
+
+    def _layer_input(
+        self, step: Step, use: Use, value: Tensor, phase: Phase, narrowed: dict[nn.Module, Tensor]
+    ) -> Tensor:
+        quantizer, name = self._inputs.get(step.key), step.reads[0]
+        if quantizer is None:
+            if use.kernel == "static" and name not in self._written:
+                return _on_grid(value, self._plan.ranges[name], phase)
+            if use.kernel == "dynamic" and phase.exact:
+                return round_to_range(value / row_peaks(value), ROW_RANGE) * row_peaks(value)
+            return value
+        if quantizer not in narrowed:
+            peaks = row_peaks(value.detach()) if use.kernel == "dynamic" else None
+            narrowed[quantizer] = quantizer(value, phase) if peaks is None else quantizer(value / peaks, phase) * peaks
+        return narrowed[quantizer]
+
+    def _batch_norm(self, step: Step, inputs: dict[str, Value]) -> dict[str, Value]:
+        """One that no layer could absorb. It stays frozen if it shares a constant, or the batch is too small."""
+        x, *parts = (inputs.get(tensor.name) for tensor in step.node.inputs)
+        if x is None or any(part is None for part in parts) or x.numel() < LEAST_VALUES * x.shape[1]:
+            return step.run(inputs)
+        gain, shift, mean, variance = parts
+        return {
+            step.key: F.batch_norm(x, mean, variance, gain, shift, True, MOMENTUM, step.node.attrs.get("epsilon", 1e-5))
+        }
+
+    @torch.no_grad()
+    def planned(self) -> Plan:
+        uses, factors = {}, {}
+        for key, use in self._plan.uses.items():
+            factors[use.weight], correction = self._outputs[key].planned()
+            uses[key] = Use(use.weight, use.kernel, correction, self._inputs[key].planned() if use.table else None)
+        weights = {name: weight.planned(factors.get(name, 1)) for name, weight in self.weights.items()}
+        constants = {name: part(EXPORTED).numpy(force=True).copy() for name, part in self._constants.items()}
+        return msgspec.structs.replace(self._plan, weights=weights, uses=uses, constants=constants)
+
+
+_TYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
+
+
+class _Constant(nn.Module):
+    """A norm's gain or shift, or a bias. A statistic is measured, not learned."""
+
+    start: Tensor
+
+    def __init__(self, values: Tensor, is_statistic: bool) -> None:
+        super().__init__()
+        self.register_buffer("start", values.float())
+        self._size = values.float().square().mean().sqrt().item()
+        self.change = None if is_statistic else nn.Parameter(torch.zeros_like(self.start))
+
+    def forward(self, phase: Phase) -> Tensor:
+        return self.start if self.change is None else self.start + self._size * self.change
+
+
+def _on_grid(values: Tensor, grid: Range, phase: Phase) -> Tensor:
+    low, high = bounds(grid)
+    return round_to_range(values, grid) if phase.exact else F.hardtanh(values, low, high)

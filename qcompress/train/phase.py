@@ -1,0 +1,29 @@
+"""What the schedule tells the quantizers at each step."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from qcompress.quantizers.llt import temperature
+from qcompress.settings import Recipe
+
+
+@dataclass(frozen=True)
+class Phase:
+    tau: float | None = None
+    """The lookup tables' temperature; None once they are hard."""
+    live: bool = False
+    """Norms use the batch's statistics."""
+    recluster: bool = False
+    exact: bool = False
+    """uint8 tensors are rounded too. Steps only clip them, as nothing can be learnt from that noise."""
+
+    @classmethod
+    def at(cls, step: int, steps: int, recipe: Recipe) -> Self:
+        done = step / steps
+        live = done < 1 - recipe.settle
+        tau = temperature(done / recipe.anneal) if done < recipe.anneal else None
+        return cls(tau, live, recluster=live and (step + 1) % recipe.recluster_every == 0)
+
+
+EXPORTED = Phase(exact=True)
+"""The network as its file computes it."""

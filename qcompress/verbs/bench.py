@@ -1,0 +1,109 @@
+"""`bench`: time several files in turns."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from msgspec import Struct
+
+from qcompress.choices import Device, check_count
+from qcompress.data.dataset import Feed
+from qcompress.data.opening import DataSource, open_stream
+from qcompress.data.options import DataArguments, DataOptions
+from qcompress.data.signature import model_inputs
+from qcompress.data.synthetic import synthetic_feeds
+from qcompress.errors import UserError
+from qcompress.files import PathLike
+from qcompress.model.load import ModelFile, read_model
+from qcompress.progress import Progress, silent, track
+from qcompress.verify.footprint import footprint
+from qcompress.verify.session import NamedSession, check_provider, cpu_nodes, open_user_model
+from qcompress.verify.timing import latencies
+
+MAX_SECONDS, MAX_THREADS = 3600, 1024
+
+
+class Timed(Struct, frozen=True):
+    file: str
+    bytes: int
+    calls: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    samples_a_second: float
+    load_seconds: float
+    peak_bytes: int
+    """Of the process, beyond what Python and onnxruntime take before they load it."""
+    faster: float
+    """The first file's median latency over this one's. The other ratios go the same way."""
+    smaller: float
+    loads_faster: float
+    less_memory: float
+    cpu_nodes: dict[str, int]
+
+
+class Benchmark(Struct, frozen=True):
+    provider: str
+    threads: int | None
+    input_shapes: dict[str, tuple[int, ...]]
+    made_up: bool
+    """Whether the inputs were made up, for want of data."""
+    files: tuple[Timed, ...]
+
+
+def bench(
+    *files: PathLike,
+    data: DataSource | None = None,
+    provider: Device = "cpu",
+    threads: int | None = None,
+    seconds: float = 1,
+    progress: Progress = silent,
+    **reading: Unpack[DataArguments],
+) -> Benchmark:
+    """Time each file on the same input, which is one sample unless `batch_size` says otherwise."""
+    check_provider(provider)
+    check_count("threads", threads, 1)
+    if not files or not 0 < seconds <= MAX_SECONDS or (threads or 0) > MAX_THREADS:
+        raise UserError(
+            f"Give at least one file, --seconds above 0 and up to {MAX_SECONDS}, and up to {MAX_THREADS} --threads."
+        )
+    options, read = DataOptions.of(**reading), [read_model(Path(file)) for file in files]
+    models = [open_user_model(file.loadable, file.name, provider, threads or 0) for file in read]
+    feed, count = _feed(read[0], models[0], data, replace(options, batch_size=options.batch_size or 1))
+    times = latencies(models, feed, seconds, progress)
+    costs = [footprint(file.path, feed, provider, threads or 0) for file in track(progress, "Loading", read)]
+    results, first_ms, (first_load, first_peak) = [], float(np.median(times[0])), costs[0]
+    for file, model, taken, (load, peak) in zip(read, models, times, costs, strict=True):
+        p50, p90, p99 = np.percentile(taken, [50, 90, 99]).tolist()
+        timed = Timed(
+            file=file.name,
+            bytes=file.size,
+            calls=len(taken),
+            p50_ms=p50,
+            p90_ms=p90,
+            p99_ms=p99,
+            samples_a_second=1000 * count * len(taken) / math.fsum(taken),
+            load_seconds=load,
+            peak_bytes=peak,
+            faster=first_ms / p50,
+            smaller=read[0].size / file.size,
+            loads_faster=first_load / load,
+            less_memory=max(first_peak, 1) / max(peak, 1),
+            cpu_nodes=cpu_nodes(model.session, provider),
+        )
+        results.append(timed)
+    shapes = {name: array.shape for name, array in feed.items()}
+    return Benchmark(provider, threads, shapes, data is None, tuple(results))
+
+
+def _feed(file: ModelFile, model: NamedSession, data: DataSource | None, options: DataOptions) -> tuple[Feed, int]:
+    """And how many samples it holds."""
+    inputs, size = model_inputs(file.proto), options.batch_size or 1
+    if data is not None:
+        dataset = next(open_stream(data, inputs, options))
+        return dataset.read(np.resize(dataset.batches()[0], dataset.batch_size)).feed, dataset.batch_size
+    if not (feeds := synthetic_feeds(file.proto, model.run, 0, batch=size)):
+        raise UserError(f"{file.name} refuses made-up inputs. Give --data with a real sample.")
+    return feeds[0], next((len(array) for array in feeds[0].values() if array.ndim > 1), 1)

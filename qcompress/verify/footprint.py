@@ -1,0 +1,52 @@
+"""Load time and peak memory, measured in a process that does nothing else."""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from qcompress.choices import Device
+from qcompress.errors import UserError
+from qcompress.plan import Array
+from qcompress.verify.session import open_session
+
+_CALLS = 2
+# A child starts with its parent's peak, so a small process stands between.
+_LAUNCHER = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
+_MEASURE = "import sys; sys.path[:] = sys.argv[6:]; import qcompress.verify.footprint as f; f.report(*sys.argv[1:6])"
+_RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def footprint(model: Path, feed: dict[str, Array], provider: Device, threads: int) -> tuple[float, int]:
+    """Seconds to load, and the bytes by which loading and running raise the process's peak."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(
+            inputs := Path(folder, "feed.npz"), *(a.astype(str) if a.dtype.hasobject else a for a in feed.values())
+        )
+        arguments = [str(model), str(inputs), json.dumps(list(feed)), provider, str(threads), *sys.path]
+        python = [sys.executable, "-P", "-c"]
+        done = subprocess.run([*python, _LAUNCHER, *python, _MEASURE, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or "it was killed, as for want of memory"
+        raise UserError(f"{model} does not run in a process of its own: {cause}. Try it alone.")
+    seconds, size = done.stdout.split()[-2:]
+    return float(seconds), int(size)
+
+
+def report(model: str, inputs: str, names: str, provider: Device, threads: str) -> None:
+    feed = dict(zip(json.loads(names), np.load(inputs).values(), strict=True))
+    before, start = _peak(), time.perf_counter()
+    session = open_session(Path(model), provider=provider, threads=int(threads))
+    seconds = time.perf_counter() - start
+    for _ in range(_CALLS):
+        session.run(None, feed)
+    print(seconds, _peak() - before)
+
+
+def _peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RUSAGE_UNIT
