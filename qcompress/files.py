@@ -45,6 +45,10 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
+def paths_among(*given: object) -> list[Path]:
+    return [Path(value) for value in given if isinstance(value, str | os.PathLike)]
+
+
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse, before any long work, an output that could not or must not be written."""
     sources = [source for source in inputs if source.exists()]

@@ -156,3 +156,9 @@ def test_the_assertion_names_the_miss(tmp_path):
     assert assert_passes(*models, data=DATA, max_drop=20).comparison.drop == 20
     with pytest.raises(AssertionError, match=r"--max-drop 19\.9: measured 20 in top1"):
         assert_passes(*models, data=DATA, max_drop=19.9)
+
+
+def test_the_default_gate_needs_enough_samples_to_call_a_drop(tmp_path):
+    models = shifted(tmp_path, 0), shifted(tmp_path, [0.2, 0, 0])
+    more = {name: np.resize(array, (200, *array.shape[1:])) for name, array in DATA.items()}
+    assert [bool(qcompress.diff(*models, data=data)) for data in (DATA, more)] == [True, False]

@@ -49,7 +49,11 @@ def test_links_resolve(page):
 
 
 def test_the_workflows_commands_run(tmp_path, monkeypatch):
-    for name, source in {"model.onnx": CNN, "calib.npz": SAMPLES / "calib.npz", "test.npz": SAMPLES / "test.npz"}.items():
+    for name, source in {
+        "model.onnx": CNN,
+        "calib.npz": SAMPLES / "calib.npz",
+        "test.npz": SAMPLES / "test.npz",
+    }.items():
         shutil.copy(source, tmp_path / name)
     monkeypatch.chdir(tmp_path)
     lines = re.findall(r"qcompress ((?:quantize|diff) .*(?:\n +--.*)*)", (ROOT / "docs/ci.md").read_text())
@@ -81,6 +85,10 @@ def test_an_install_from_git_runs_the_main_job(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(target)}
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert all(Path(file).is_relative_to(target) for file in loaded.splitlines())
-    modules = {path.relative_to(source) for path in (source / "qcompress").rglob("*.*") if path.suffix in (".py", ".html") and "passes" not in path.parts}
+    modules = {
+        path.relative_to(source)
+        for path in (source / "qcompress").rglob("*.*")
+        if path.suffix in (".py", ".html") and "passes" not in path.parts
+    }
     assert [module for module in modules if not (target / module).exists()] == []
     assert (tmp_path / "o.onnx").exists()

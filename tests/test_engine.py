@@ -1,11 +1,12 @@
 """The torch op table, against onnx's own operator tests."""
 
+import re
 import warnings
 from functools import cache
 
 import numpy as np
 import pytest
-from graphs import Net, run
+from graphs import ROOT, Net, run
 from onnx import TensorProto
 from onnx.backend.test.case.node import collect_testcases
 from onnx.numpy_helper import to_array
@@ -61,3 +62,33 @@ def test_a_node_outside_the_table_runs_in_onnxruntime():
         values |= step.run(values)
     assert [step.on_torch for step in steps] == [False, True]
     np.testing.assert_allclose(values[proto.graph.output[0].name], run(proto, feed)[0], atol=1e-6)
+
+
+def test_the_docs_list_the_table():
+    listing = (ROOT / "docs/training.md").read_text().rpartition("\n\n")[2]
+    assert re.findall(r"\w+", listing) == sorted(OPS)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes"),
+    [("LSTM", 4, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {})],
+)
+def test_recurrent_layers_match_onnxruntime_on_ragged_batches(op, gates, attributes, direction):
+    """onnx's own tests use weights that are all equal, which would hide gates in the wrong order."""
+    net, ways = Net(), 1 + (direction == "bidirectional")
+    x = net.Tile(net.input("x", "T", 1, 5), np.array([1, 3, 1]))
+    weights = net.normal(ways, 4 * gates, 5), net.normal(ways, 4 * gates, 4), net.normal(ways, 8 * gates)
+    lengths = net.Min(
+        net.Cast(net.Slice(net.Shape(x), np.array([0]), np.array([1])), to=TensorProto.INT32), np.int32([6, 2, 4])
+    )
+    outputs = getattr(net, op)(
+        x, *weights, lengths, net.normal(ways, 3, 4), hidden_size=4, direction=direction, outputs=2, **attributes
+    )
+    proto, feed = net.model(*outputs), net.data(6)
+    steps, values = graph_steps(model := import_model(proto)), input_values(model, feed)
+    for step in steps:
+        values |= step.run(values)
+    assert steps[-1].on_torch
+    for name, expected in zip(outputs, run(proto, feed), strict=True):
+        np.testing.assert_allclose(values[name], expected, atol=1e-5)

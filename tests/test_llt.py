@@ -26,7 +26,10 @@ from qcompress.train.phase import Phase
 )
 def test_the_soft_table_and_its_gradients(rescale, expected):
     logits = torch.tensor([[0.2, 0.5, 0.3], [1 / 3] * 3, [0.6, 0.3, 0.1]]).log().requires_grad_()
-    x, exponent = torch.tensor([0.2, 0.25, 0.5, 1.5, 2.5], requires_grad=True), torch.tensor(math.log(2), requires_grad=True)
+    x, exponent = (
+        torch.tensor([0.2, 0.25, 0.5, 1.5, 2.5], requires_grad=True),
+        torch.tensor(math.log(2), requires_grad=True),
+    )
     table, step = cell_table(logits, Ladder(0, 3), 1), exponent.exp() / 3
     y = look_up_cells(x / step, table, Ladder(0, 3), rescale) * step
     y.sum().backward()
@@ -46,7 +49,9 @@ def test_the_hardened_signed_table():
 
 
 def test_the_temperature():
-    assert list(map(temperature, (0, 0.25, 0.5, 0.75, 2))) == pytest.approx([1, 0.177828, 0.031623, 0.005623, 1e-3], abs=1e-6)
+    assert list(map(temperature, (0, 0.25, 0.5, 0.75, 2))) == pytest.approx(
+        [1, 0.177828, 0.031623, 0.005623, 1e-3], abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("granularity", [1, 9])
@@ -62,7 +67,10 @@ def test_the_256_codes_give_the_gradients_of_the_whole_batch():
     source, settings = Range(0.02, 0), Settings(method="llt", act_bits=2)
     random = torch.Generator().manual_seed(0)
     x = (torch.randn(4, 3, 5, 5, generator=random).abs() / 0.02).round().clamp(1, 254).mul(0.02).requires_grad_()
-    fast, pull = LearnedInput(fit_table(code_counts(x.detach(), source), source, settings), settings), torch.randn(x.shape, generator=random)
+    fast, pull = (
+        LearnedInput(fit_table(code_counts(x.detach(), source), source, settings), settings),
+        torch.randn(x.shape, generator=random),
+    )
     step = fast.planned().output.scale * 85 * fast.stretch()
     outputs = fast(x, Phase(tau=0.5)), fast.thresholds(x / step, 0.5) * step
     found, expected = (torch.autograd.grad((y * pull).sum(), [x, *fast.parameters()]) for y in outputs)
@@ -91,7 +99,9 @@ def test_no_other_pair_has_more_weighted_entropy(values, count):
     values = np.array(values) * 1.001
     best, found = search_logarithmic(values, np.ones(len(values)), count)
     others = [LogQuantizer(count, first, step) for step in (2, 8, 32) for first in range(-260, 60, 3)]
-    reached = [other for other in others if len(set(other.codes(values))) > 1 and other.codes(values).max() == count - 1]
+    reached = [
+        other for other in others if len(set(other.codes(values))) > 1 and other.codes(values).max() == count - 1
+    ]
     assert found == pytest.approx(entropy(best), abs=1e-9)
     assert found >= max(map(entropy, reached), default=0) - 1e-9
 

@@ -196,3 +196,17 @@ def test_sqnr_is_the_same_at_any_scale_and_batching(shape, exponent, batches):
     assert signal.sqnr() == pytest.approx(
         10 * np.log10(np.square(expected).sum() / np.square(error / 8).sum()), abs=1e-3
     )
+
+
+@pytest.mark.parametrize(("peak", "name"), [(0, "cosine"), (8, "agreement")])
+def test_an_embedding_is_told_from_class_scores(peak, name, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(8, 256)) + peak * np.eye(8, 256)
+    assert lead(scaled(tmp_path, 1, 256), scaled(tmp_path, 2, 256), data={"x": rows.astype(np.float32)}).name == name
+
+
+def test_labels_that_are_no_classes_suit_the_users_own_metric(tmp_path):
+    data = DATA | {"labels": np.linspace(-2, 40, 5)}
+    assert (
+        lead(shifted(tmp_path, 0), shifted(tmp_path, 0), data=data, metric=lambda _, batch: batch["labels"]).candidate
+        == 19
+    )

@@ -35,7 +35,9 @@ def recurrent_net():
     x = net.Transpose(net.Gather(net.normal(200, 16, scale=1), ids), perm=[1, 0, 2])
     for op, gates in (("LSTM", 4), ("GRU", 3)):
         weights = [net.normal(1, gates * 16, 16, scale=0.3) for _ in range(2)]
-        x = net.Squeeze(getattr(net, op)(x, *weights, net.normal(1, 32 * gates, scale=0.1), hidden_size=16), np.array([1]))
+        x = net.Squeeze(
+            getattr(net, op)(x, *weights, net.normal(1, 32 * gates, scale=0.1), hidden_size=16), np.array([1])
+        )
     return net, net.MatMul(net.Transpose(x, perm=[1, 0, 2]), net.normal(16, 20))
 
 
@@ -55,10 +57,21 @@ def last_states(monkeypatch):
 @pytest.mark.parametrize(
     ("build", "options", "config"),
     [
-        *((mixed_net, {"method": method, "bits": 3, "act_bits": 3}, "") for method in ("auto", "wq", "kmeans", "uniform", "llt")),
+        *(
+            (mixed_net, {"method": method, "bits": 3, "act_bits": 3}, "")
+            for method in ("auto", "wq", "kmeans", "uniform", "llt")
+        ),
         (mixed_net, {"method": "llt", "bits": 1, "act_bits": 2}, 'whole_network = true\n[train]\nbatch_norm = "all"'),
-        (mixed_net, {"method": "llt", "bits": 2, "act_bits": 6}, 'llt_levels = "mirrored"\nllt_scale = "direct"\nscales = "layer"'),
-        (mixed_net, {"method": "wq", "bits": 2, "rounding": "nearest"}, '[train]\nrecluster_every = 1\noptimizer = "sgd"'),
+        (
+            mixed_net,
+            {"method": "llt", "bits": 2, "act_bits": 6},
+            'llt_levels = "mirrored"\nllt_scale = "direct"\nscales = "layer"',
+        ),
+        (
+            mixed_net,
+            {"method": "wq", "bits": 2, "rounding": "nearest"},
+            '[train]\nrecluster_every = 1\noptimizer = "sgd"',
+        ),
         (mixed_net, {"method": "wq", "prune": 0.6, "act_bits": "float"}, "[train]\nrecluster_every = 2"),
         (normed_net, {"method": "llt", "bits": 3, "act_bits": 4}, ""),
         (recurrent_net, {"method": "wq", "bits": 2}, "[train]\nrecluster_every = 2"),
@@ -68,7 +81,9 @@ def last_states(monkeypatch):
 def test_what_was_trained_is_what_is_exported(build, options, config, last_states, tmp_path):
     net, output = build()
     path, feed = save(net.model(output), tmp_path), net.data(32)
-    summary = qcompress.quantize(path, data=net.data(96), epochs=2, batch_size=16, config=configured(tmp_path, config), **options)
+    summary = qcompress.quantize(
+        path, data=net.data(96), epochs=2, batch_size=16, config=configured(tmp_path, config), **options
+    )
     network, start = last_states[-1].network, read_archive(Path(summary.archive))
     trained = onnx.ModelProto.FromString(emit(Archive(start.skeleton, plan := network.planned()), summary.format))
     with torch.no_grad():
@@ -82,34 +97,46 @@ def test_what_was_trained_is_what_is_exported(build, options, config, last_state
 
 @pytest.mark.parametrize("method", ["llt", "wq"])
 def test_training_beats_calibration_on_unseen_images(method, tmp_path):
-    options = {"method": method, "bits": 2, "act_bits": 2, "data": SAMPLES / "calib.npz", "eval_data": SAMPLES / "test.npz", "samples": 32, "batch_size": 16}
+    options = {"method": method, "bits": 1, "act_bits": 3, "rounding": "nearest", "samples": 32, "batch_size": 16}
+    options |= {"data": SAMPLES / "calib.npz", "eval_data": SAMPLES / "test.npz"}
     start = qcompress.quantize(CNN, tmp_path / "a.onnx", epochs=0, **options)
-    trained = qcompress.quantize(CNN, tmp_path / "b.onnx", epochs=3, augment=True, **options)
+    trained = qcompress.quantize(
+        CNN, tmp_path / "b.onnx", epochs=4, config=configured(tmp_path, "[train]\nlearning_rate = 0.02"), **options
+    )
     assert (start.training, trained.training.best_epoch > 0) == (None, True)
-    assert trained.comparison.sqnr["logits"] > start.comparison.sqnr["logits"] + 0.5
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".onnx", ".onnx", ".qcz", ".qcz"]
+    assert trained.comparison.sqnr["logits"] > start.comparison.sqnr["logits"] + 2
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".onnx", ".onnx", ".qcz", ".qcz", ".toml"]
 
 
 @pytest.mark.parametrize("method", ["auto", "wq", "uniform", "llt"])
 def test_tables_sit_between_int8_kernels_without_training(method, tmp_path):
-    summary = qcompress.quantize(CNN, tmp_path / "o.onnx", method=method, act_bits=4, epochs=0, data=SAMPLES / "calib.npz", samples=64)
+    summary = qcompress.quantize(
+        CNN, tmp_path / "o.onnx", method=method, act_bits=4, epochs=0, data=SAMPLES / "calib.npz", samples=64
+    )
     found = kernels(summary.output)
     assert (found["QLinearConv"], found["GatherElements"], found["Conv"]) == (7, 6, 0)
     assert found["Transpose"] <= 2
     assert [layer.input_bits for layer in qcompress.inspect(summary.output).layers] == [8, 4, 4, 4, 4, 4, 4, 8]
     assert summary.comparison.agreement > 95
     in_float = qcompress.export(summary.archive, tmp_path / "f.onnx", format="float")
-    assert qcompress.diff(summary.output, in_float.output, data=SAMPLES / "calib.npz", min_sqnr=20, html=tmp_path / "r.html")
+    assert qcompress.diff(
+        summary.output, in_float.output, data=SAMPLES / "calib.npz", min_sqnr=20, html=tmp_path / "r.html"
+    )
     assert (tmp_path / "r.html").read_text().count('alt="Lookup table"') == 6
 
 
-@pytest.mark.parametrize("options", [{}, {"rounding": "nearest"}, {"method": "llt", "epochs": 1}, {"format": "nbits", "method": "auto"}, {"epochs": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"rounding": "nearest"}, {"method": "llt", "epochs": 1}, {"format": "nbits", "method": "auto"}, {"epochs": 1}],
+)
 def test_pruned_weights_are_exactly_zero(options, last_states, tmp_path):
     net = Net()
     weight = net.normal(64, 48)
     path = save(net.model(net.MatMul(net.input("x", "N", 64), weight)), tmp_path)
     summary = qcompress.quantize(path, prune=0.7, data=net.data(64), **{"method": "wq", **options})
-    [stored] = (last_states[-1].network.planned() if last_states else read_archive(Path(summary.archive)).plan).weights.values()
+    [stored] = (
+        last_states[-1].network.planned() if last_states else read_archive(Path(summary.archive)).plan
+    ).weights.values()
     sizes = np.abs(weight) / np.abs(weight).mean(0)
     assert not stored.dequantize()[sizes <= np.quantile(sizes, 0.7)].any()
     assert 70 <= qcompress.inspect(summary.output).layers[0].zeros < 75
@@ -124,15 +151,25 @@ def test_a_resumed_run_writes_the_same_bytes(method, stop, tmp_path, monkeypatch
 
     net, output = normed_net()
     path, steps = save(net.model(output), tmp_path), []
-    options = {"method": method, "bits": 2, "act_bits": 2, "data": net.data(96), "epochs": 3, "batch_size": 16, "augment": True}
-    options["config"] = configured(tmp_path, "[train]\nrecluster_every = 2")
+    options = {
+        "method": method,
+        "bits": 2,
+        "act_bits": 2,
+        "data": net.data(96),
+        "epochs": 3,
+        "batch_size": 16,
+        "augment": True,
+    }
+    options["config"] = configured(tmp_path, 'rounding = "nearest"\n[train]\nrecluster_every = 2\nlearning_rate = 0.03')
     whole = qcompress.quantize(path, tmp_path / "whole.onnx", **options)
     monkeypatch.setattr("qcompress.train.loop.CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         qcompress.quantize(path, tmp_path / "o.onnx", progress=interrupt, **options)
     with pytest.raises(qcompress.UserError, match="another model, data"):
         qcompress.quantize(path, tmp_path / "o.onnx", resume=True, **options | {"epochs": 4})
-    resumed = qcompress.quantize(path, tmp_path / "o.onnx", resume=True, progress=lambda *told: steps.append(told), **options)
+    resumed = qcompress.quantize(
+        path, tmp_path / "o.onnx", resume=True, progress=lambda *told: steps.append(told), **options
+    )
     assert [done for stage, done, _ in steps if stage.startswith("Training")] == list(range(stop + 1, 16))
     assert (resumed.training, whole.training.best_epoch > 0) == (whole.training, True)
     assert Path(resumed.output).read_bytes() == Path(whole.output).read_bytes()
@@ -149,7 +186,20 @@ def test_training_that_only_harms_changes_nothing(tmp_path):
 
 def test_a_diverging_run_stops(tmp_path):
     config = configured(tmp_path, "[train]\nlearning_rate = 1000")
-    result = invoke("quantize", CNN, "-o", tmp_path / "o.onnx", "--epochs", 5, "--data", SAMPLES / "calib.npz", "--samples", 8, "--config", config)
+    result = invoke(
+        "quantize",
+        CNN,
+        "-o",
+        tmp_path / "o.onnx",
+        "--epochs",
+        5,
+        "--data",
+        SAMPLES / "calib.npz",
+        "--samples",
+        8,
+        "--config",
+        config,
+    )
     assert (result.exit_code, list(tmp_path.iterdir())) == (2, [config])
     assert "diverged" in result.stderr
 
@@ -164,15 +214,21 @@ def test_an_operator_that_cuts_the_gradient_is_named_first(tmp_path, caplog):
         qcompress.quantize(save(net.model(cut), tmp_path), data=net.data(16), epochs=1)
     with caplog.at_level(logging.WARNING):
         path = save(net.model(net.Conv(cut, net.normal(8, 8, 3, 3))), tmp_path)
-        assert qcompress.quantize(path, data=net.data(16), epochs=1, progress=no_steps_yet).training.gradient_cuts == ("LRN",)
+        assert qcompress.quantize(path, data=net.data(16), epochs=1, progress=no_steps_yet).training.gradient_cuts == (
+            "LRN",
+        )
 
 
-@pytest.mark.parametrize("loss", ["labels", lambda outputs, batch: torch.nn.functional.cross_entropy(*outputs.values(), batch["labels"])])
+@pytest.mark.parametrize(
+    "loss", ["labels", lambda outputs, batch: torch.nn.functional.cross_entropy(*outputs.values(), batch["labels"])]
+)
 def test_labels_and_the_users_loss_pull_away_from_the_float_model(loss, tmp_path):
     net = Net()
     path = save(net.model(net.Gemm(net.input("x", "N", 16), net.normal(16, 4), net.normal(4))), tmp_path)
-    data, config = net.data(300), configured(tmp_path, "[train]\nlearning_rate = 0.1")
-    summary = qcompress.quantize(path, data=data | {"labels": data["x"][:, :4].argmax(1)}, epochs=10, loss=loss, config=config)
+    data, config = net.data(300), configured(tmp_path, "[train]\nlearning_rate = 0.05")
+    summary = qcompress.quantize(
+        path, batch_size=8, data=data | {"labels": data["x"][:, :4].argmax(1)}, epochs=10, loss=loss, config=config
+    )
     assert summary.comparison.candidate_top1 > summary.comparison.reference_top1 + 30
 
 

@@ -61,12 +61,9 @@ def _rewritten(proto: onnx.ModelProto, plan: Plan, format: Format, passes: Passe
 def format_notes(plan: Plan, format: Format) -> Iterator[str]:
     if format not in STORED_WIDTHS:
         return
-    weights = {
-        n: w
-        for n, w in plan.weights.items()
-        if format == "qdq" or (len(w.view.shape) == 2 and any(u.weight == n for u in plan.uses.values()))
-    }
-    if wider := [name for name, weight in weights.items() if (stored_width(weight, format) or 8) > weight.bits]:
+    products = {use.weight for use in plan.uses.values() if len(plan.weights[use.weight].view.shape) == 2}
+    held = {name: weight for name, weight in plan.weights.items() if format == "qdq" or name in products}
+    if wider := [name for name, weight in held.items() if (stored_width(weight, format) or 8) > weight.bits]:
         widths = " or ".join(map(str, STORED_WIDTHS[format]))
         yield (
             f"{format} holds plain integers of {widths} bits, so {len(wider)} weights take more bits than their codes "

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
@@ -64,54 +66,36 @@ def _row_axis(node: gs.Node, matrix: gs.Tensor) -> int | None:
 
 
 def _hold(wiring: Wiring, tensor: gs.Constant, weight: Weight, bits: int, readers: list[gs.Node]) -> None:
-    builder, view, blocks = wiring.builder, weight.view, weight.grid.blocks
-    size = blocks.size if blocks else max(min(view.columns & -view.columns, _ROW_BLOCK), _LEAST_BLOCK)
+    builder, view, grid = wiring.builder, weight.view, weight.grid
+    # A row's one scale repeats, in the largest blocks that divide the row.
+    size = grid.blocks.size if grid.blocks else max(math.gcd(view.columns, _ROW_BLOCK), _LEAST_BLOCK)
     runs = -(-view.columns // size)
     integers = np.pad(view.matrices(weight.integers())[0], ((0, 0), (0, runs * size - view.columns)))
-    codes = marked(
-        builder.constant(words_of((integers + (1 << bits - 1)).astype(np.uint8), bits).astype(np.uint8)), weight
-    )
-    scales = (
-        run_scales(builder, weight.grid, blocks)
-        if blocks
-        else builder.add("Expand", weight.grid.scales[:, None], int64s(1, runs))
-    )
-    scales = as_type(builder, scales, tensor.dtype)
+    words = words_of((integers + (1 << bits - 1)).astype(np.uint8), bits)
+    codes = marked(builder.constant(words.astype(np.uint8)), weight)
+    if grid.blocks:
+        scales = as_type(builder, run_scales(builder, grid, grid.blocks), tensor.dtype)
+    else:
+        scales = as_type(builder, builder.add("Expand", grid.scales[:, None], int64s(1, runs)), tensor.dtype)
+    layout = {"bits": bits, "block_size": size}
     for node in readers:
-        use, source, bias, result = (
-            wiring.plan.uses.get(node_key(node)),
-            node.inputs[node.op == "Gather"],
-            optional_input(node, 2),
-            node.outputs[0],
-        )
-        disconnect(node)
         if node.op == "Gather":
-            made = _add(builder, "GatherBlockQuantized", codes, source, scales, bits=bits, block_size=size)
+            made = _add(builder, node, "GatherBlockQuantized", [codes, node.inputs[1], scales], layout)
+            if view.columns % size:
+                made = builder.add("Slice", made, int64s(0), int64s(view.columns), int64s(-1))
         else:
-            fast = {"accuracy_level": _INT8_ARITHMETIC} if use and use.kernel != "float" else {}
+            use, attrs = wiring.plan.uses.get(node_key(node)), layout | {"K": view.columns, "N": view.rows}
+            attrs |= {"accuracy_level": _INT8_ARITHMETIC} if use and use.kernel != "float" else {}
             by_run = builder.add("Reshape", codes, int64s(view.rows, runs, -1))
-            made = _add(
-                builder,
-                "MatMulNBits",
-                source,
-                by_run,
-                scales,
-                K=view.columns,
-                N=view.rows,
-                bits=bits,
-                block_size=size,
-                **fast,
-            )
-        made.inputs[0].name = node.name
-        if node.op == "Gather" and view.columns % size:
-            made = builder.add("Slice", made, int64s(0), int64s(view.columns), int64s(-1))
-        made = builder.add("Add", made, bias) if bias else made
+            made = _add(builder, node, "MatMulNBits", [node.inputs[0], by_run, scales], attrs)
+            made = builder.add("Add", made, bias) if (bias := optional_input(node, 2)) else made
+        result = node.outputs[0]
+        disconnect(node)
         made.inputs[0].outputs[0] = result
     for turn in list(tensor.outputs):
         disconnect(turn)
 
 
-def _add(builder: Builder, op: str, *inputs: gs.Tensor, **attrs: int) -> gs.Tensor:
-    output = builder.add(op, *inputs, output=None, **attrs)
-    output.inputs[0].domain = DOMAIN
+def _add(builder: Builder, replaced: gs.Node, op: str, inputs: list[gs.Tensor], attrs: dict[str, int]) -> gs.Tensor:
+    builder.graph.nodes.append(gs.Node(op, replaced.name, attrs, inputs, [output := builder.variable()], DOMAIN))
     return output

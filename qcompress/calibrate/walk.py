@@ -121,9 +121,8 @@ class Walk:
         settings, kernel = self._settings[layer], self._placement.kernels.get(layer.key)
         table = None
         if settings.table_bits:
-            batches = [
-                values[name] / row_peaks(values[name]) if kernel == "dynamic" else values[name] for values in inputs
-            ]
+            batches = [values[name] for values in inputs]
+            batches = [batch / row_peaks(batch) for batch in batches] if kernel == "dynamic" else batches
             source = ROW_RANGE if kernel == "dynamic" else self._ranges.get(name) or choose_range(batches)
             counts = np.sum([code_counts(batch, source) for batch in batches], 0)
             table = self._tables[layer.key] = fit_table(counts, source, settings)

@@ -15,7 +15,7 @@ HELD_OUT_SHARE = 8
 """One sample in this many measures the result, where the user sets none aside."""
 
 MAX_HELD_OUT = 256
-VALIDATION_SHARE = 12
+VALIDATION_SHARE, MAX_VALIDATION = 12, 512
 LEAST_TRAINING_BATCH = 16
 
 
@@ -62,9 +62,10 @@ def _for_training(data: Dataset, evaluation: Dataset | None, samples: int | None
         raise UserError(
             f"Training needs hundreds of samples, and {data.name} holds {len(data)}. Give more, or --epochs 0."
         )
-    count = min(max(len(data) // VALIDATION_SHARE, 1), MAX_HELD_OUT)
+    count = min(max(len(data) // VALIDATION_SHARE, 1), MAX_VALIDATION)
     validation, rest = data.subset(slice(count)), data.subset(slice(count, None))
     if evaluation is None:
+        count = min(count, MAX_HELD_OUT)
         evaluation, rest = rest.subset(slice(count)), rest.subset(slice(count, None))
     # Batches sized for calibration's memory would be too small for steady gradients.
     size = (

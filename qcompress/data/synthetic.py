@@ -12,7 +12,9 @@ from qcompress.plan import Array
 
 _FREE_SIZES = (64, 256, 512, 224, 3, 1, 16000)
 _MAX_VALUES = 1 << 23
-_INDEX_LIMITS = (1000, 2)
+_INDEX_LIMITS = (8000, 1000, 2)
+"""The first thousand tokens of a vocabulary are often unused, or single bytes."""
+
 _SAMPLES = 4
 
 

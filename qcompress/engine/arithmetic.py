@@ -128,13 +128,16 @@ def attention(
     is_causal: int = 0,
     scale: float | None = None,
     softcap: float = 0,
+    q_num_heads: int = 1,
+    kv_num_heads: int = 1,
     qk_matmul_output_mode: int = 0,
 ) -> Tensor:
-    """The form that torch exports: `[batch, heads, tokens, size]`, without a cache."""
-    require(query.ndim == 4 and not softcap and not (is_causal and mask is not None))
-    return F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=True
-    )
+    """Without a cache."""
+    require(not softcap and not (is_causal and mask is not None))
+    heads = zip((query, key, value), (q_num_heads, kv_num_heads, kv_num_heads), strict=True)
+    q, k, v = (x if x.ndim == 4 else x.unflatten(2, (count, -1)).transpose(1, 2) for x, count in heads)
+    result = F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=True)
+    return result if query.ndim == 4 else result.transpose(1, 2).flatten(2)
 
 
 @op("HardSigmoid")

@@ -10,7 +10,7 @@ from qcompress.data.arrays import to_array
 from qcompress.data.padding import real_tokens
 from qcompress.data.source import LABELS
 from qcompress.errors import UserError, listed
-from qcompress.metrics.classes import agreement, top1, top5
+from qcompress.metrics.classes import agreement, are_chances, top1, top5
 from qcompress.metrics.detection import Decoder, MeanAveragePrecision
 from qcompress.metrics.language import perplexity, predicts_next_tokens
 from qcompress.metrics.paired import MeanMetric, Metric, NotApplicable, Pair, Scored, first_outputs
@@ -24,11 +24,14 @@ NAMES = ("top1", "top5", "agreement", "sqnr", "cosine", "psnr", "perplexity", "m
 _OWN_ADVICE = "It takes a batch's outputs and its inputs and labels, both by name, and returns a score for each sample."
 _NEEDS_NUMBERS = "needs numbers for each sample as the first output"
 _EMBEDDING_HINTS = ("embed", "feat", "pool", "hidden")
+_LEAST_EMBEDDING, _CLEAR_WINNER = 32, 0.1
 
 
-def requested_metrics(wishes: Sequence[str | OwnMetric], decode: str | Decoder | None) -> dict[str, Metric]:
+def requested_metrics(
+    wishes: str | OwnMetric | Sequence[str | OwnMetric], decode: str | Decoder | None
+) -> dict[str, Metric]:
     """In order. A decoder alone asks for mAP."""
-    metrics = {}
+    metrics, wishes = {}, [wishes] if isinstance(wishes, str) or callable(wishes) else wishes
     for wish in wishes or (("map", "map50") if decode else ()):
         if not isinstance(wish, str) or FUNCTION.fullmatch(wish.strip()):
             name = wish.strip() if isinstance(wish, str) else getattr(wish, "__name__", "metric")
@@ -64,8 +67,24 @@ def default_order(first: Pair) -> list[str]:
     """Each of these that applies is measured, and the first of them leads."""
     if predicts_next_tokens(first):
         return ["perplexity"]
-    is_embedding = any(hint in next(iter(first.expected)).lower() for hint in _EMBEDDING_HINTS)
+    is_embedding = _is_embedding(*next(iter(first.expected.items())))
     return ["top1", "top5", "psnr", *(["cosine", "agreement"] if is_embedding else ["agreement", "cosine"])]
+
+
+def _is_embedding(name: str, output: object) -> bool:
+    """Class scores have a clear winner."""
+    if any(hint in name.lower() for hint in _EMBEDDING_HINTS):
+        return True
+    if (
+        not isinstance(output, np.ndarray)
+        or output.dtype.kind != "f"
+        or output.ndim != 2
+        or output.shape[1] < _LEAST_EMBEDDING
+    ):
+        return False
+    scores = np.nan_to_num(output).astype(np.float64)
+    chances = scores if are_chances(scores[0]) else np.exp(scores - scores.max(1, keepdims=True))
+    return bool((chances.max(1) / chances.sum(1).clip(1e-300)).mean() < _CLEAR_WINNER)
 
 
 def _cosine(pair: Pair) -> Scored:

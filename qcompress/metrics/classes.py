@@ -16,6 +16,11 @@ NEEDS_LABELS = (
 )
 
 
+def are_chances(scores: Array) -> bool:
+    """Whether a softmax has made these, along their last axis."""
+    return bool(scores.min() >= 0 and np.abs(scores.sum(-1, np.float32) - 1).max() < 1e-2)
+
+
 def classes_of(output: Array) -> Array | None:
     """One class a sample, from a row of scores or from an integer."""
     rows = output.reshape(len(output), -1)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from qcompress.data.padding import real_tokens
+from qcompress.metrics.classes import are_chances
 from qcompress.metrics.paired import NotApplicable, Pair, Scored, first_outputs
 from qcompress.plan import Array
 
@@ -58,12 +59,11 @@ def _targets(pair: Pair, ids: Array) -> tuple[Array, Array]:
 def _surprise(scores: Array, targets: Array, counted: Array) -> Array:
     """Each sample's negative log-likelihood. A few rows at a time stay in the cache."""
     samples, places = np.nonzero(counted)
-    first = scores[0, 0].astype(np.float32)
-    are_chances, step = first.min() >= 0 and abs(first.sum() - 1) < 1e-2, max(_CHUNK // scores.shape[2], 1)
+    is_softmax, step = are_chances(scores[0, 0]), max(_CHUNK // scores.shape[2], 1)
     surprises = np.zeros(len(samples))
     for part in (slice(start, start + step) for start in range(0, len(samples), step)):
         rows = scores[samples[part], places[part]].astype(np.float32, copy=False)
-        rows = np.log(rows.clip(1e-38)) if are_chances else rows
+        rows = np.log(rows.clip(1e-38)) if is_softmax else rows
         rows -= rows.max(1, keepdims=True)
         own = rows[np.arange(len(rows)), targets[samples[part], places[part]]]
         surprises[part] = np.log(np.exp(rows, out=rows).sum(1), dtype=np.float64) - own

@@ -34,17 +34,14 @@ def decibels(signal: float, noise: float) -> float:
 
 def cosines(expected: Array, actual: Array, tokens: Array | None) -> tuple[Array, bool]:
     """For each sample, and whether its real tokens were pooled first, as a sentence's embedding is."""
-    pooled = tokens is not None and expected.ndim == 3 and expected.shape[:2] == tokens.shape
+    real = tokens if tokens is not None and expected.ndim == 3 and expected.shape[:2] == tokens.shape else None
     with np.errstate(all="ignore"):
-        rows = (
-            values.sum(1, np.float32, where=tokens[..., None]) if tokens is not None and pooled else values
-            for values in (expected, actual)
-        )
+        rows = (a if real is None else np.einsum("nt,ntc->nc", real.astype(np.float32), a) for a in (expected, actual))
         a, b = (values.reshape(len(values), -1) for values in rows)
         products, *powers = _precise(lambda a, b: np.array([np.vecdot(a, b), np.vecdot(a, a), np.vecdot(b, b)]), a, b)
         return np.nan_to_num(
             np.where((powers[0] == 0) & (powers[1] == 0), 1, products / np.sqrt(powers[0]) / np.sqrt(powers[1]))
-        ), pooled
+        ), real is not None
 
 
 def _precise(sums: Callable[[Array, Array], Array], expected: Array, actual: Array) -> Array:

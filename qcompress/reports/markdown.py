@@ -9,8 +9,8 @@ from qcompress.reports.rows import Grid, Listing, diff_parts
 from qcompress.verify.verdict import Diff
 
 _MARKS = {"Passed": "✅ ", "Failed": "❌ "}
-_ACTIVE = re.compile(r"[\\`*_\[\]<>|&~$#@!]|(?<=\w)[:.](?=[^\s\d])")
-"""Markup, and what GitHub would turn into a link, a mention or an emoji."""
+_ACTIVE = re.compile(r"[\\`*_\[\]<>|&~$#@!]|:(?=//)|(?<=www)\.")
+"""Markup, and what GitHub would turn into a link or a mention."""
 
 
 def markdown_report(result: Diff) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import math
 import time
-from dataclasses import replace
 from itertools import islice
 
 import msgspec
@@ -49,12 +48,8 @@ class Trainer:
         self.network.start(islice(lesson.training.feeds(), _MEASURED_BATCHES))
         self._cuts = self._gradient_cuts()
         loss = self._held_out_loss(plan)
-        self._run = Run(
-            self.network,
-            make_optimizer(self.network, plan, course.recipe),
-            Standing(self._fingerprint(loss), loss, loss),
-            {},
-        )
+        standing = Standing(self._fingerprint(loss), loss, loss)
+        self._run = Run(self.network, make_optimizer(self.network, plan, course.recipe), standing, {})
 
     def train(self, progress: Progress) -> tuple[Plan, Trained]:
         course, run, steps = self._course, self._run, self._epochs * self._epoch_steps
@@ -72,19 +67,12 @@ class Trainer:
                 if ends_epoch or time.monotonic() > saved + CHECKPOINT_SECONDS:
                     run.save(course.checkpoint)
                     saved = time.monotonic()
-                progress(
-                    f"Training, epoch {epoch} of {self._epochs}, loss {standing.recent_loss:.4g}", standing.step, steps
-                )
+                stage = f"Training, epoch {epoch} of {self._epochs}, loss {standing.recent_loss:.4g}"
+                progress(stage, standing.step, steps)
         if run.best:
             self.network.load_state_dict(run.best)
-        trained = Trained(
-            self._epochs,
-            len(self._lesson.training),
-            standing.start_loss,
-            standing.best_loss,
-            standing.best_epoch,
-            self._cuts,
-        )
+        best = standing.best_loss, standing.best_epoch
+        trained = Trained(self._epochs, len(self._lesson.training), standing.start_loss, *best, self._cuts)
         return self.network.planned() if run.best else self._start.plan, trained
 
     def step(self, batch: Batch, steps: int) -> None:
@@ -100,9 +88,7 @@ class Trainer:
             self._check(norm.item())
         optimizer.step()
         standing.recent_loss += (loss.item() - standing.recent_loss) * max(_SMOOTHING, 1 / (standing.step + 1))
-        standing.first_loss = (
-            standing.first_loss if standing.step else max(abs(loss.item()), abs(standing.start_loss), 0.01)
-        )
+        standing.first_loss = standing.first_loss or max(abs(loss.item()), abs(standing.start_loss), 0.01)
         standing.step += 1
         self._check(standing.recent_loss, _DIVERGED * standing.first_loss)
 
@@ -148,9 +134,8 @@ class Trainer:
     @torch.no_grad()
     def _held_out_loss(self, plan: Plan) -> float:
         """Of the exported file, not of the network that stands for it."""
-        file = NamedSession(
-            "The trained model", open_session(emit(Archive(self._start.skeleton, plan), self._lesson.format))
-        )
+        content = emit(Archive(self._start.skeleton, plan), self._lesson.format)
+        file = NamedSession("The trained model", open_session(content))
         data, total = self._lesson.validation, 0.0
         for batch in data:
             outputs = {name: to_value(array, self._course.device) for name, array in file.run(batch.feed).items()}
@@ -159,7 +144,8 @@ class Trainer:
 
     def _fingerprint(self, start_loss: float) -> str:
         course, data = self._course, self._lesson.training
-        asked = course.recipe, course.augment, course.seed, course.device, "own" if callable(course.loss) else course.loss
+        loss = "own" if callable(course.loss) else course.loss
+        asked = course.recipe, course.augment, course.seed, course.device, loss
         facts = *asked, self._epochs, list(self._lesson.settings.values()), len(data), data.batch_size, start_loss
         described = msgspec.json.encode(facts)
         return hashlib.sha256(archive_bytes(self._start) + described).hexdigest()

@@ -11,6 +11,7 @@ from qcompress.data.padding import real_rows, token_mask
 from qcompress.data.source import LABELS
 from qcompress.engine.steps import Value, is_float, to_value
 from qcompress.errors import UserError
+from qcompress.metrics.classes import are_chances
 from qcompress.train.course import UserLoss
 from qcompress.user_code import users_code
 from qcompress.verify.balance import output_weights
@@ -57,11 +58,11 @@ def _distance(wanted: Tensor, given: Tensor, temperature: float, scores: bool) -
 
 
 def _are_chances(scores: Tensor) -> bool:
-    return bool(scores.min() >= 0 and (scores.sum(-1) - 1).abs().max() < 1e-2)
+    return are_chances(scores.flatten(0, -2)[:8].numpy(force=True))
 
 
-def _log_chances(scores: Tensor, are_chances: bool, temperature: float) -> Tensor:
-    logits = scores.clamp(min=1e-12).log() if are_chances else scores
+def _log_chances(scores: Tensor, is_softmax: bool, temperature: float) -> Tensor:
+    logits = scores.clamp(min=1e-12).log() if is_softmax else scores
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -26,6 +27,7 @@ _TRAINED_SLOTS = {
     "ConvTranspose": (2,),
     "RMSNormalization": (1,),
 }
+_TYPES = {np.dtype(name): getattr(torch, name) for name in ("float16", "float32", "float64")}
 
 
 class Network(nn.Module):
@@ -36,9 +38,8 @@ class Network(nn.Module):
         super().__init__()
         self._model, self._plan, self._device, self._live_norms = model, plan, device, normed is not None
         self._steps, self._integer = graph_steps(model, device), set(plan.integer_nodes)
-        self._written = {
-            t.name for step in self._steps if step.key in self._integer for t in step.node.outputs
-        } & plan.ranges.keys()
+        made = {tensor.name for step in self._steps if step.key in self._integer for tensor in step.node.outputs}
+        self._written = made & plan.ranges.keys()
         self.weights: dict[str, TrainedWeight] = {}
         self._inputs: dict[str, LearnedInput | RefittedInput] = {}
         self._outputs: dict[str, TrainedOutput] = {}
@@ -62,12 +63,9 @@ class Network(nn.Module):
 
     def _trained_constants(self) -> Iterable[tuple[str, "_Constant"]]:
         for step in self._steps:
+            slots = _TRAINED_SLOTS.get(standard_op(step.node), ())
             for slot, tensor in enumerate(step.node.inputs):
-                if (
-                    slot in _TRAINED_SLOTS.get(standard_op(step.node), ())
-                    and is_float_constant(tensor)
-                    and len(tensor.outputs) == 1
-                ):
+                if slot in slots and is_float_constant(tensor) and len(tensor.outputs) == 1:
                     is_statistic = step.node.op == "BatchNormalization" and slot > 2
                     yield tensor.name, _Constant(torch.tensor(values_of(tensor)), is_statistic)
 
@@ -76,8 +74,8 @@ class Network(nn.Module):
         """Measures each layer's channels, which sets the units that its bias and norm are trained in."""
         for feed in feeds:
             self(feed, EXPORTED)
-        for output in self._outputs.values():
-            output.start()
+        for key, output in self._outputs.items():
+            output.start(self.weights[self._plan.uses[key].weight](EXPORTED))
 
     def forward(self, feed: Feed, phase: Phase, cuts: set[str] | None = None) -> dict[str, Value]:
         """`cuts` collects the operators that stop a gradient."""
@@ -86,16 +84,9 @@ class Network(nn.Module):
         narrowed: dict[nn.Module, Tensor] = {}
         for step in self._steps:
             inputs = {name: values[name] for name in step.reads}
-            inputs |= {
-                t.name: stored[t.name].to(_TYPES[t.dtype.itemsize]) for t in step.node.inputs if t.name in stored
-            }
+            inputs |= {t.name: stored[t.name].to(_TYPES[t.dtype]) for t in step.node.inputs if t.name in stored}
             made = self._run(step, inputs, phase, narrowed)
-            if (
-                cuts is not None
-                and not step.on_torch
-                and any(map(is_float, made.values()))
-                and any(is_float(v) and v.requires_grad for v in inputs.values())
-            ):
+            if cuts is not None and not step.on_torch and _drops_gradient(inputs, made):
                 cuts.add(step.node.op)
             values |= made
             for name in step.frees:
@@ -110,21 +101,18 @@ class Network(nn.Module):
         if use:
             inputs[step.reads[0]] = self._layer_input(step, use, inputs[step.reads[0]], phase, narrowed)
         elif is_integer:
-            inputs |= {
-                n: _on_grid(inputs[n], ranges[n], phase) for n in step.reads if n in ranges and n not in self._written
-            }
-        if is_integer and step.node.op in ("Relu", "Clip"):
+            entering = (name for name in step.reads if name in ranges and name not in self._written)
+            inputs |= {name: _on_grid(inputs[name], ranges[name], phase) for name in entering}
+        if use:
+            made = {step.key: self._outputs[step.key](step, inputs, phase)}
+        elif is_integer and step.node.op in ("Relu", "Clip"):
             made = {step.key: inputs[step.reads[0]]}  # Its range does its work.
         elif step.node.op == "BatchNormalization" and phase.live and self._live_norms:
             made = self._batch_norm(step, inputs)
         else:
             made = step.run(inputs)
-        if use:
-            made[step.key] = self._outputs[step.key](made[step.key], phase)
         for tensor in step.node.outputs:
-            if tensor.name in self._written and not all(
-                self._clips_itself(node_key(reader)) for reader in tensor.outputs
-            ):
+            if tensor.name in self._written and not all(map(self._clips_itself, map(node_key, tensor.outputs))):
                 made[tensor.name] = _on_grid(made[tensor.name], ranges[tensor.name], phase)
         return made
 
@@ -151,23 +139,18 @@ class Network(nn.Module):
         x, *parts = (inputs.get(tensor.name) for tensor in step.node.inputs)
         if x is None or any(part is None for part in parts) or x.numel() < LEAST_VALUES * x.shape[1]:
             return step.run(inputs)
-        gain, shift, mean, variance = parts
-        return {
-            step.key: F.batch_norm(x, mean, variance, gain, shift, True, MOMENTUM, step.node.attrs.get("epsilon", 1e-5))
-        }
+        (gain, shift, mean, variance), epsilon = parts, step.node.attrs.get("epsilon", 1e-5)
+        return {step.key: F.batch_norm(x, mean, variance, gain, shift, True, MOMENTUM, epsilon)}
 
     @torch.no_grad()
     def planned(self) -> Plan:
         uses, factors = {}, {}
         for key, use in self._plan.uses.items():
-            factors[use.weight], correction = self._outputs[key].planned()
+            factors[use.weight], correction = self._outputs[key].planned(self.weights[use.weight](EXPORTED))
             uses[key] = Use(use.weight, use.kernel, correction, self._inputs[key].planned() if use.table else None)
         weights = {name: weight.planned(factors.get(name, 1)) for name, weight in self.weights.items()}
         constants = {name: part(EXPORTED).numpy(force=True).copy() for name, part in self._constants.items()}
         return msgspec.structs.replace(self._plan, weights=weights, uses=uses, constants=constants)
-
-
-_TYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
 
 
 class _Constant(nn.Module):
@@ -183,6 +166,12 @@ class _Constant(nn.Module):
 
     def forward(self, phase: Phase) -> Tensor:
         return self.start if self.change is None else self.start + self._size * self.change
+
+
+def _drops_gradient(inputs: Mapping[str, Value], made: Mapping[str, Value]) -> bool:
+    return any(map(is_float, made.values())) and any(
+        is_float(value) and value.requires_grad for value in inputs.values()
+    )
 
 
 def _on_grid(values: Tensor, grid: Range, phase: Phase) -> Tensor:

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qcompress.engine.spatial import Window
+from qcompress.engine.steps import Step, Value
 from qcompress.model.graph import optional_input, values_of
 from qcompress.model.layers import Layer
 from qcompress.plan import Array, Use
@@ -17,52 +19,90 @@ MOMENTUM = 0.1
 
 
 class TrainedOutput(nn.Module):
-    """A learned shift and, where the layer had one folded into it, a batch norm again."""
+    """Runs a layer with a learned bias and, where it had one folded into it, a batch norm again.
 
+    Without a norm, the bias takes back whatever a change of the weights does to the mean output. Inputs after a Relu
+    share a large mean, along which every gradient would otherwise point.
+    """
+
+    bias: Tensor
     correction: Tensor
     spread: Tensor
     centre: Tensor
     mean: Tensor
     variance: Tensor
+    input_mean: Tensor
 
     def __init__(self, layer: Layer, use: Use, normed: bool) -> None:
         super().__init__()
         self._layer, self._normed, self._epsilon, rows = layer, normed, 0.0, layer.view.rows
-        self._seen: list[tuple[Tensor, Tensor]] | None = []
-        self.register_buffer(
-            "correction", torch.zeros(rows) if use.correction is None else torch.tensor(use.correction)
-        )
-        for name in ("spread", "centre", "mean", "variance"):
+        self._seen: list[tuple[Tensor, ...]] | None = []
+        self._stored_bias = optional_input(layer.node, 2)
+        bias = np.zeros(rows) if self._stored_bias is None else np.broadcast_to(values_of(self._stored_bias), rows)
+        for name, values in {
+            "bias": bias,
+            "correction": np.zeros(rows) if use.correction is None else use.correction,
+        }.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+        for name in ("spread", "centre", "mean", "variance", "input_mean"):
             self.register_buffer(name, torch.zeros(rows))
         self.shift, self.gain = nn.Parameter(torch.zeros(rows)), nn.Parameter(torch.zeros(rows))
 
-    def start(self) -> None:
-        """Ends the measuring of the channels. The norm then starts out by changing nothing."""
+    def start(self, weight: Tensor) -> None:
+        """Ends the measuring of the channels. Neither the norm nor the bias changes anything at first."""
         assert self._seen
-        variances, means = (torch.stack(part) for part in zip(*self._seen, strict=True))
-        self.mean, self.variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
+        variances, means, inputs = (torch.stack(part) for part in zip(*self._seen, strict=True))
+        self.mean, self.variance, self.input_mean = (
+            means.mean(0),
+            variances.mean(0) + means.var(0, correction=0),
+            inputs.mean(0),
+        )
         self._epsilon, self._seen = 1e-4 * self.variance.mean().item() + 1e-20, None
-        self.spread, self.centre = (self.variance + self._epsilon).sqrt(), self.mean.clone()
+        self.spread = (self.variance + self._epsilon).sqrt()
+        self.centre = self.mean.clone() if self._normed else self._mean_product(weight)
 
-    def forward(self, output: Tensor, phase: Phase) -> Tensor:
-        axis, rows = self._layer.channel_axis, self._layer.view.rows
+    def forward(self, step: Step, inputs: dict[str, Value], phase: Phase) -> Tensor:
+        axis, rows, weight = self._layer.channel_axis, self._layer.view.rows, inputs[self._layer.weight_name]
+        if self._seen is None and not self._normed and self._stored_bias is not None:
+            bias = (self.bias + self._shift(weight)).to(weight.dtype)
+            output: Tensor = step.run(inputs | {self._stored_bias.name: bias})[step.key]
+            return output
+        output = step.run(inputs)[step.key]
         if self._seen is not None:
-            self._seen.append(torch.var_mean(output.float().movedim(axis, -1).reshape(-1, rows), 0, correction=0))
-        shift = torch.addcmul(self.correction, self.shift, self.spread)
-        if self._normed and self._seen is None:
-            live = phase.live and output.numel() >= LEAST_VALUES * rows
-            gain = self.spread * self.gain.exp()
-            return F.batch_norm(
-                output, self.mean, self.variance, gain, self.centre + shift, live, MOMENTUM, self._epsilon
+            channels = output.float().movedim(axis, -1).reshape(-1, rows)
+            self._seen.append(
+                (*torch.var_mean(channels, 0, correction=0), self._columns_mean(inputs[step.reads[0]].float()))
             )
+        elif self._normed:
+            live, gain = phase.live and output.numel() >= LEAST_VALUES * rows, self.spread * self.gain.exp()
+            return F.batch_norm(
+                output, self.mean, self.variance, gain, self._shift(weight), live, MOMENTUM, self._epsilon
+            )
+        shift = self._shift(weight) if self._seen is None else self.correction
         return output + shift.to(output.dtype).view(-1, *[1] * (output.ndim - 2 if axis == 1 else 0))
 
-    def planned(self) -> tuple[Array, Array]:
+    def planned(self, weight: Tensor) -> tuple[Array | float, Array]:
         """Factors for the weight's scales, and the bias's correction."""
-        shift = torch.addcmul(self.correction, self.shift, self.spread).numpy(force=True)
         if not self._normed:
-            return np.ones_like(shift), shift
-        factors = (self.spread * self.gain.exp() / (self.variance + self._epsilon).sqrt()).numpy(force=True)
-        bias = 0 if (stored := optional_input(self._layer.node, 2)) is None else values_of(stored)
-        moved = factors * (bias - self.mean.numpy(force=True)) + self.centre.numpy(force=True) - bias
-        return factors, (shift + moved).astype(np.float32)
+            return 1, self._shift(weight).numpy(force=True)
+        factors = self.spread * self.gain.exp() / (self.variance + self._epsilon).sqrt()
+        correction = factors * (self.bias - self.mean) + self._shift(weight) - self.bias
+        return factors.numpy(force=True), correction.numpy(force=True)
+
+    def _shift(self, weight: Tensor) -> Tensor:
+        shift = torch.addcmul(self.correction + self.centre, self.shift, self.spread)
+        return shift if self._normed else shift - self._mean_product(weight)
+
+    def _columns_mean(self, x: Tensor) -> Tensor:
+        """`[groups, columns, 1]`"""
+        layer = self._layer
+        if not layer.kernel:
+            return x.reshape(-1, layer.view.columns).mean(0).view(1, -1, 1)
+        patches = Window.of(x, layer.kernel, layer.node.attrs).patches(x.mean(0, keepdim=True))
+        return patches.mean(tuple(range(2, x.ndim))).reshape(layer.view.groups, -1, 1)
+
+    def _mean_product(self, weight: Tensor) -> Tensor:
+        view = self._layer.view
+        return (
+            weight.float().movedim(view.row_axes[0], 0).reshape(view.groups, -1, view.columns) @ self.input_mean
+        ).flatten()

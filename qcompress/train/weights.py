@@ -37,24 +37,21 @@ class TrainedWeight(nn.Module):
         view, grid, self._weight = weight.view, weight.grid, weight
         settings = msgspec.structs.replace(settings, bits=weight.bits)
         zeros = zeros_of(layer, settings)
+        limit = level_limit(settings, on_int8)
         self.rounder = (
-            _LookedUp(grid.levels, settings)
-            if weight.method == "llt"
-            else _Clustered(weight, settings, level_limit(settings, on_int8))
+            _LookedUp(grid.levels, settings) if weight.method == "llt" else _Clustered(weight, settings, limit)
         )
         scales = weight.steps()
         squeeze = None if grid.squeeze is None else view.spread(grid.squeeze)
         exact = values_of(layer.weight) / scales / (1 if squeeze is None else squeeze)
         master = torch.from_numpy(_within_cells(exact, weight.codes, grid.levels.astype(np.float32)))
         self.register_buffer("size", master.square().mean().sqrt().clamp(min=0.5), persistent=False)
-        for name, array in {
-            "scales": scales,
-            "squeeze": squeeze,
-            "kept": None if zeros is None else view.tensor(~zeros.numpy()),
-        }.items():
+        kept = None if zeros is None else view.tensor(~zeros.numpy())
+        for name, array in {"scales": scales, "squeeze": squeeze, "kept": kept}.items():
             self.register_buffer(name, None if array is None else torch.tensor(np.array(array)), persistent=False)
         self.master = nn.Parameter(master / self.size)
         self.stretch = Stretch(view.spread(grid.scales).shape if settings.scales == "channel" else (), settings)
+        self.gain = nn.Parameter(torch.zeros_like(self.stretch.amount))
 
     def forward(self, phase: Phase) -> Tensor:
         stretch = self.stretch()
@@ -65,13 +62,14 @@ class TrainedWeight(nn.Module):
         if outliers := self._weight.outliers:
             places, values = (torch.tensor(part, device=levels.device) for part in (outliers.places, outliers.levels))
             levels = levels.put(places.long(), values.float())
-        result: Tensor = levels * (self.scales * stretch)
+        result: Tensor = levels * (self.scales * (stretch * self.gain.exp()))
         return result
 
     def planned(self, row_factors: Array | float) -> Weight:
         stretch, table = self.stretch(), self.rounder.levels()
         codes = np.searchsorted(table, self._levels(stretch, EXPORTED).numpy(force=True)).astype(np.uint8)
-        scales = (self._weight.grid.scales * stretch.numpy(force=True).ravel() * row_factors).astype(np.float32)
+        learned = (stretch * self.gain.exp()).numpy(force=True).ravel()
+        scales = (self._weight.grid.scales * learned * row_factors).astype(np.float32)
         grid = msgspec.structs.replace(self._weight.grid, levels=table.astype(np.int8), scales=scales)
         return msgspec.structs.replace(self._weight, codes=codes, grids={self._weight.bits: grid})
 

@@ -19,7 +19,7 @@ from qcompress.files import PathLike
 from qcompress.model.load import ModelFile, read_model
 from qcompress.progress import Progress, silent, track
 from qcompress.verify.footprint import footprint
-from qcompress.verify.session import NamedSession, check_provider, cpu_nodes, open_user_model
+from qcompress.verify.session import NamedSession, cpu_nodes, open_user_model
 from qcompress.verify.timing import latencies
 
 MAX_SECONDS, MAX_THREADS = 3600, 1024
@@ -63,7 +63,6 @@ def bench(
     **reading: Unpack[DataArguments],
 ) -> Benchmark:
     """Time each file on the same input, which is one sample unless `batch_size` says otherwise."""
-    check_provider(provider)
     check_count("threads", threads, 1)
     if not files or not 0 < seconds <= MAX_SECONDS or (threads or 0) > MAX_THREADS:
         raise UserError(

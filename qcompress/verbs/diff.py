@@ -1,6 +1,5 @@
 """`diff`: compare two ONNX files on data, gate the result, and write its reports."""
 
-import os
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,7 +11,7 @@ from qcompress.data.opening import DataSource, open_stream
 from qcompress.data.options import DataArguments, DataOptions
 from qcompress.data.signature import model_inputs
 from qcompress.errors import UserError, listed
-from qcompress.files import PathLike, check_outputs, write_files
+from qcompress.files import PathLike, check_outputs, paths_among, write_files
 from qcompress.metrics.choose import OwnMetric, requested_metrics
 from qcompress.metrics.detection import Decoder
 from qcompress.model.load import read_model
@@ -22,7 +21,7 @@ from qcompress.reports.markdown import markdown_report
 from qcompress.verify.compare import Comparer
 from qcompress.verify.gates import judge, read_limits
 from qcompress.verify.layers import study_layers
-from qcompress.verify.session import NamedSession, check_provider, cpu_nodes, open_user_model
+from qcompress.verify.session import NamedSession, cpu_nodes, open_user_model
 from qcompress.verify.timing import best_latencies
 from qcompress.verify.verdict import Diff
 
@@ -55,60 +54,41 @@ def diff(
     **reading: Unpack[DataArguments],
 ) -> Diff:
     """Run both files over `data`. A missed gate, a NaN or a changed shape makes the result false."""
-    given = {"max_drop": max_drop, "min_agreement": min_agreement, "min_sqnr": min_sqnr, "min_cosine": min_cosine}
-    given |= {"min_channel_sqnr": min_channel_sqnr, "max_slowdown": max_slowdown}
-    limits, options = (
-        read_limits(None if gates is None else Path(gates), {**given, "max_size": max_size}),
-        DataOptions.of(**reading),
-    )
-    wishes = metric or limits.metric
-    metrics = requested_metrics(
-        [wishes] if isinstance(wishes, str) or callable(wishes) else wishes, decode or limits.decode
-    )
-    files = [read_model(Path(path)) for path in (reference, candidate)]
+    given = {"max_drop": max_drop, "min_agreement": min_agreement, "min_sqnr": min_sqnr, "max_size": max_size}
+    given |= {"min_channel_sqnr": min_channel_sqnr, "min_cosine": min_cosine, "max_slowdown": max_slowdown}
+    limits, options = read_limits(None if gates is None else Path(gates), given), DataOptions.of(**reading)
+    decode = decode or limits.decode
+    metrics = requested_metrics(metric or limits.metric, decode)
+    first_file, second_file = read_model(Path(reference)), read_model(Path(candidate))
     # One file against itself is worth running only on two providers.
-    providers = reference_provider or ("cpu" if files[0].path.samefile(files[1].path) else provider), provider
-    for each in providers:
-        check_provider(each)
-    reports = [Path(path) for path in (markdown, junit, html) if path is not None]
-    code = [
-        name.rpartition(":")[0] for name in (*metrics, decode or limits.decode) if isinstance(name, str) and ":" in name
-    ]
-    inputs = [
-        Path(path)
-        for path in (data, gates, options.labels, options.tokenizer, *code)
-        if isinstance(path, str | os.PathLike)
-    ]
-    check_outputs(reports, [*files[0].sources, *files[1].sources, *inputs])
-    before, after = (
-        open_user_model(file.loadable, file.name, each) for file, each in zip(files, providers, strict=True)
-    )
+    reference_provider = reference_provider or ("cpu" if first_file.path.samefile(candidate) else provider)
+    code = [name.rpartition(":")[0] for name in (*metrics, decode) if isinstance(name, str) and ":" in name]
+    inputs = paths_among(data, gates, options.labels, options.tokenizer, *code)
+    check_outputs(paths_among(markdown, junit, html), [*first_file.sources, *second_file.sources, *inputs])
+    before = open_user_model(first_file.loadable, first_file.name, reference_provider)
+    after = open_user_model(second_file.loadable, second_file.name, provider)
     _check_alike(before, after)
-    parts = open_stream(data, model_inputs(files[0].proto), options)
+
+    parts = open_stream(data, model_inputs(first_file.proto), options)
     first, comparer = next(parts), Comparer(before, after, metrics)
     comparison = comparer.run(chain([first], parts), progress)
-
-    times = (
-        None
-        if limits.max_slowdown is None
-        else best_latencies([before, after], first.read(first.indices[:1]).feed, _TIMED_SECONDS)
-    )
-    verdicts = (
-        ()
-        if comparison.is_broken
-        else tuple(judge(comparison, limits, bool(metrics), files[1].size, times[1] / times[0] if times else None))
-    )
-    study = study_layers(files[0], files[1], _first_feeds(first), progress) if layers or html is not None else None
+    before_ms = after_ms = slowdown = study = None
+    if limits.max_slowdown is not None:
+        before_ms, after_ms = best_latencies([before, after], first.read(first.indices[:1]).feed, _TIMED_SECONDS)
+        slowdown = after_ms / before_ms
+    verdicts = tuple(judge(comparison, limits, bool(metrics), second_file.size, slowdown))
+    if layers or html is not None:
+        study = study_layers(first_file, second_file, _first_feeds(first), progress)
     result = Diff(
         reference=before.name,
         candidate=after.name,
-        reference_bytes=files[0].size,
-        candidate_bytes=files[1].size,
-        reference_provider=providers[0],
+        reference_bytes=first_file.size,
+        candidate_bytes=second_file.size,
+        reference_provider=reference_provider,
         provider=provider,
         cpu_nodes=cpu_nodes(after.session, provider),
-        reference_ms=times[0] if times else None,
-        candidate_ms=times[1] if times else None,
+        reference_ms=before_ms,
+        candidate_ms=after_ms,
         metric_chosen=not metrics,
         comparison=comparison,
         gates=verdicts,
@@ -116,11 +96,7 @@ def diff(
         config=study.config if study else "",
         passed=not comparison.is_broken and all(gate.passed for gate in verdicts),
     )
-    contents = {
-        Path(path): render(result)
-        for path, render in ((markdown, markdown_report), (junit, junit_report))
-        if path is not None
-    }
+    contents = {Path(path): make(result) for path, make in ((markdown, markdown_report), (junit, junit_report)) if path}
     if study and html is not None:
         from qcompress.reports.html import html_report  # matplotlib takes a second to load.
 

@@ -1,6 +1,5 @@
 """`quantize`: load, prepare, plan, train, emit, verify."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,7 +13,7 @@ from qcompress.data.signature import model_inputs
 from qcompress.data.split import Split, split_data
 from qcompress.data.synthetic import synthetic_feeds
 from qcompress.errors import UserError
-from qcompress.files import PathLike, check_outputs, staged
+from qcompress.files import PathLike, check_outputs, paths_among, staged
 from qcompress.model.archive import archive_bytes, make_archive
 from qcompress.model.graph import Model, import_model
 from qcompress.model.layers import Layer, check_finite, find_layers
@@ -77,11 +76,7 @@ def quantize(
     target = Path(output or file.path.with_name(f"{file.path.stem}.{defaults.method}{defaults.bits}.onnx"))
     archive_target = _archive_path(target)
     course = Course(epochs, augment, loss, rules.train, device, seed, archive_target.with_suffix(".checkpoint"), resume)
-    given = [
-        Path(path)
-        for path in (data, eval_data, config, options.tokenizer, options.labels)
-        if isinstance(path, str | os.PathLike)
-    ]
+    given = paths_among(data, eval_data, config, options.tokenizer, options.labels)
     check_outputs([target, archive_target, course.checkpoint], [*file.sources, *given])
     original = open_user_model(file.loadable, file.name, provider)
     prepared = import_model(normalized(file))

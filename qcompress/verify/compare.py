@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from qcompress.data.dataset import Batch, Dataset
 from qcompress.data.padding import real_rows, real_tokens
-from qcompress.errors import UserError
+from qcompress.errors import UserError, printable
 from qcompress.metrics.choose import built_in, default_order
 from qcompress.metrics.classes import class_labels, classes_of
-from qcompress.metrics.paired import Metric, NotApplicable, Pair, Score
+from qcompress.metrics.paired import Metric, NotApplicable, Pair, Score, first_outputs
 from qcompress.metrics.pictures import channels_first
 from qcompress.metrics.signal import Channel, Signal, decibels
 from qcompress.plan import Array
@@ -22,7 +22,7 @@ from qcompress.progress import Progress
 from qcompress.verify.session import NamedSession
 
 CHANGED_SAMPLES = 8
-_THUMBNAIL_SIDE = 128
+_THUMBNAIL_SIDE, _ABOUT_LENGTH = 128, 200
 
 
 class Changed(Struct, frozen=True):
@@ -86,7 +86,8 @@ class Comparer:
             start = self._samples
             progress("Comparing", start, start + len(data))
             for batch in data:
-                self._add(batch, start)
+                with np.errstate(invalid="ignore", over="ignore"):  # NaN is reported as a verdict.
+                    self._add(batch, start)
                 progress("Comparing", self._samples, start + len(data))
         return self._result()
 
@@ -103,28 +104,30 @@ class Comparer:
         pair, self._samples = Pair(batch, batch.trimmed(batch.feed), *outputs), self._samples + batch.count
         tokens = real_tokens(pair.feed)
         powers = [self._add_output(name, pair, tokens) for name in pair.expected]
-        if self._faults["reshaped"]:
+        if not self._can_score():
             return
-        if (first := next((power for power in powers if power is not None), None)) is not None and first.shape[
-            1
-        ] == batch.count:
+        first = next((power for power in powers if power is not None), None)
+        if first is not None and first.shape[1] == batch.count:
             self._note_changed(pair, first, start)
         if self._metrics is None:
             optional = ("top1", "agreement") if self._requested else default_order(pair)
-            self._metrics = {
-                **self._requested,
-                **{name: built_in(name) for name in optional if name not in self._requested},
-            }
+            self._metrics = dict(self._requested) | {n: built_in(n) for n in optional if n not in self._requested}
         for name, metric in list(self._metrics.items()):
             try:
-                with np.errstate(invalid="ignore", over="ignore"):
-                    metric.add(pair)
-            except NotApplicable as error:
+                metric.add(pair)
+            except UserError as error:
                 self._give_up(name, error)
 
-    def _give_up(self, name: str, error: NotApplicable) -> None:
-        if name in self._requested:
+    def _can_score(self) -> bool:
+        """The user's functions are spared NaN, as their failure would hide the verdict."""
+        return not self._faults["reshaped"] and not (self._requested and any(self._faults.values()))
+
+    def _give_up(self, name: str, error: UserError) -> None:
+        """Beside the user's own choice, labels that are no classes are no fault."""
+        if name in self._requested and isinstance(error, NotApplicable):
             raise UserError(f"--metric {name} {error}. Supply that, or choose another metric.") from None
+        if name in self._requested or not (self._requested or isinstance(error, NotApplicable)):
+            raise error
         assert self._metrics
         del self._metrics[name]
 
@@ -135,11 +138,8 @@ class Comparer:
             return None
         if expected.dtype.kind not in "fiub" or not expected.size:
             return None
-        # One pass finds that all is well, as a NaN or an infinity spoils the extremes.
-        if (
-            expected.dtype.kind == "f"
-            and not np.isfinite([expected.min(), expected.max(), actual.min(), actual.max()]).all()
-        ):
+        # One quick pass finds that all is well, as a NaN or an infinity spoils a dot product.
+        if expected.dtype.kind == "f" and not np.isfinite(np.vdot(expected, actual)):
             real = real_rows(tokens, expected.shape)
             if np.isnan(expected if real is None else expected[real]).any():
                 self._faults["reference_nan"].add(name)
@@ -154,14 +154,13 @@ class Comparer:
             if not powers[1, row] or (len(self._changed) == CHANGED_SAMPLES and sqnr >= self._changed[-1][0].sqnr):
                 break
             sample = int(pair.batch.samples[row])
-            changed = Changed(start + sample, pair.batch.data.source.describe(sample), sqnr, *_classes(pair, row))
-            self._changed = sorted([*self._changed, (changed, _thumbnail(pair, row))], key=lambda entry: entry[0].sqnr)[
-                :CHANGED_SAMPLES
-            ]
+            about = printable(pair.batch.data.source.describe(sample)[:_ABOUT_LENGTH])
+            self._changed.append((Changed(start + sample, about, sqnr, *_classes(pair, row)), _thumbnail(pair, row)))
+            self._changed = sorted(self._changed, key=lambda entry: entry[0].sqnr)[:CHANGED_SAMPLES]
 
     def _result(self) -> Comparison:
         scores = {}
-        for name, metric in list((self._metrics or {}).items()) if not self._faults["reshaped"] else ():
+        for name, metric in list((self._metrics or {}).items()) if self._can_score() else ():
             try:
                 scores[name] = metric.result()
             except NotApplicable as error:
@@ -197,20 +196,14 @@ def _numbers(output: Any) -> Array:
     return np.concatenate([np.ravel(part) for part in output or [[]]])
 
 
-def _classes(pair: Pair, row: int) -> tuple[int | None, int | None, int | None]:
-    name, label = next(iter(pair.expected)), None
-    expected = pair.expected[name]
-    if (
-        not isinstance(expected, np.ndarray)
-        or expected.shape[:1] != (pair.batch.count,)
-        or not expected.size
-        or (wanted := classes_of(expected)) is None
-    ):
-        return None, None, None
+def _classes(pair: Pair, row: int) -> list[int | None]:
+    """The reference's, the candidate's, and the label, as far as there are any."""
+    found: list[Array | None] = [None] * 3
     with suppress(UserError):
-        label = int(class_labels(pair, expected)[row])
-    given = classes_of(pair.actual[name])
-    return int(wanted[row]), None if given is None else int(given[row]), label
+        expected, actual = first_outputs(pair, "")
+        found[:2] = classes_of(expected), classes_of(actual)
+        found[2] = None if found[0] is None else class_labels(pair, expected)
+    return [None if classes is None else int(classes[row]) for classes in found]
 
 
 def _thumbnail(pair: Pair, row: int) -> Array | None:

@@ -41,10 +41,8 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def judges_quality(self) -> bool:
-        return any(
-            limit is not None
-            for limit in (self.max_drop, self.min_agreement, self.min_sqnr, self.min_channel_sqnr, self.min_cosine)
-        )
+        limits = self.max_drop, self.min_agreement, self.min_sqnr, self.min_channel_sqnr, self.min_cosine
+        return any(limit is not None for limit in limits)
 
 
 class Gate(Struct, frozen=True):
@@ -80,21 +78,18 @@ def size_in_bytes(size: int | str) -> int:
 
 def judge(comparison: Comparison, limits: Limits, asked: bool, size: int, slowdown: float | None) -> Iterator[Gate]:
     """`asked` says that the user chose the leading metric."""
+    if comparison.is_broken:
+        return
     if limits.judges_quality:
         yield from _quality_gates(comparison, limits, asked)
     else:
         gates = _quality_gates(comparison, _default_limits(comparison), asked)
-        yield from (msgspec.structs.replace(gate, default=True) for gate in gates)
+        # On a few samples one changed class can pass a limit, and that is no sign of a wreck.
+        yield from (msgspec.structs.replace(g, default=True, passed=g.passed or not g.decided) for g in gates)
     if limits.max_size is not None:
         yield Gate("max-size", int(limits.max_size), size, size <= int(limits.max_size), "bytes")
-    if limits.max_slowdown is not None and slowdown is not None:
-        yield Gate(
-            "max-slowdown",
-            limits.max_slowdown,
-            slowdown,
-            slowdown <= limits.max_slowdown,
-            "times the reference's latency",
-        )
+    if (most := limits.max_slowdown) is not None and slowdown is not None:
+        yield Gate("max-slowdown", most, slowdown, slowdown <= most, "times the reference's latency")
 
 
 def _default_limits(comparison: Comparison) -> Limits:
@@ -109,31 +104,15 @@ def _quality_gates(comparison: Comparison, limits: Limits, asked: bool) -> Itera
     if (limit := limits.max_drop) is not None:
         lead = next(iter(comparison.scores), None)
         if lead is None or lead.drop is None or not (asked or lead.has_truth):
-            need = (
-                f"needs labels for the metric {lead.name}" if lead and (asked or lead.name == "psnr") else NEEDS_LABELS
-            )
-            raise _unmeasurable(f"--max-drop {need}")
-        yield Gate(
-            "max-drop",
-            limit,
-            lead.drop,
-            lead.drop <= limit,
-            f"in {lead.name}",
-            False,
-            *_certainty(lead, limit, comparison.samples),
-        )
+            is_named = lead is not None and (asked or lead.name == "psnr")
+            raise _unmeasurable(f"--max-drop {f'needs labels for {lead.name}' if lead and is_named else NEEDS_LABELS}")
+        gate = Gate("max-drop", limit, lead.drop, lead.drop <= limit, f"in {lead.name}")
+        yield _with_certainty(gate, lead, limit, comparison.samples)
     if (limit := limits.min_agreement) is not None:
         if (score := comparison.score("agreement")) is None:
             raise _unmeasurable(f"--min-agreement {NEEDS_SCORES}")
-        yield Gate(
-            "min-agreement",
-            limit,
-            score.candidate,
-            score.candidate >= limit,
-            "percent",
-            False,
-            *_certainty(score, 100 - limit, comparison.samples),
-        )
+        gate = Gate("min-agreement", limit, score.candidate, score.candidate >= limit, "percent")
+        yield _with_certainty(gate, score, 100 - limit, comparison.samples)
     if limits.min_sqnr is not None:
         yield _least("min-sqnr", limits.min_sqnr, comparison.sqnr)
     channels = {name: channel.sqnr for name, channel in comparison.worst_channels.items()}
@@ -152,14 +131,16 @@ def _least(name: str, limit: float, by_output: Mapping[str, float]) -> Gate:
     return Gate(name, limit, by_output[output], by_output[output] >= limit, f"at {output!r}")
 
 
-def _certainty(score: Score, most_drop: float, samples: int) -> tuple[bool, int | None]:
+def _with_certainty(gate: Gate, score: Score, most_drop: float, samples: int) -> Gate:
     if score.interval is None or score.drop is None:
-        return False, None
+        return msgspec.structs.replace(gate, decided=False)
     low, high = score.interval
     if not low <= most_drop < high:
-        return True, None
-    reach, margin = high - score.drop if score.drop <= most_drop else score.drop - low, abs(most_drop - score.drop)
-    return False, int(float(f"{samples * (reach / margin) ** 2 * 1.05:.2g}")) if margin > 1e-3 * reach else None
+        return gate
+    # An interval narrows with the root of the number of samples.
+    reach, margin = high - score.drop if gate.passed else score.drop - low, abs(most_drop - score.drop)
+    needed = int(float(f"{samples * (reach / margin) ** 2 * 1.05:.2g}")) if margin > 1e-3 * reach else None
+    return msgspec.structs.replace(gate, decided=False, samples_needed=needed)
 
 
 def _unmeasurable(need: str) -> UserError:

@@ -16,6 +16,9 @@ from qcompress.verify.session import open_session
 
 INT8_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "MatMulInteger"}
 _WEIGHTED = re.compile("Conv|Gemm|MatMul|Einsum|Attention|LSTM|GRU|RNN|Gather|Embed")
+_REORDERED = re.compile("^InsertedPrecisionFreeCast_|_nchwc.*")
+"""Around the name of the tensor that a blocked-layout Conv stands for."""
+
 _MOST_FUSED = 16
 
 
@@ -44,7 +47,7 @@ def layer_kernels(proto: onnx.ModelProto, keys: Sequence[str]) -> dict[str, str]
         node.name = f"<{index}>"
     kept = [node for graph in proto_graphs(_optimized(proto.SerializeToString(), "cpu")[1]) for node in graph.node]
     by_name = {tag: node for node in kept if _WEIGHTED.search(node.op_type) for tag in re.findall(r"<\d+>", node.name)}
-    makers = {name: node for node in kept for name in (*node.output, node.name.partition("_nchwc")[0])}
+    makers = {name: node for node in kept for name in (*node.output, _REORDERED.sub("", node.name))}
     tags = {name: node.name for node in nodes for name in node.output}
     followers = {name: max(node.output, key=bool) for node in reversed(nodes) for name in node.input}
 

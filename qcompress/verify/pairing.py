@@ -130,9 +130,8 @@ def _layers_behind(
         own[id(layer.node)].append(layer)
     for node in graph.nodes:
         inner = [inner for body in node.attrs.values() if isinstance(body, gs.Graph) for inner in all_nodes(body)]
-        found = [layer for tensor in node.inputs for layer in waiting[tensor.name]] + [
-            layer for each in (node, *inner) for layer in own[id(each)]
-        ]
+        found = [layer for tensor in node.inputs for layer in waiting[tensor.name]]
+        found += [layer for each in (node, *inner) for layer in own[id(each)]]
         found = [layer for layer in dict.fromkeys(found) if layer not in claimed]
         for tensor in node.outputs:
             waiting[tensor.name] = found

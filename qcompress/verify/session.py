@@ -64,6 +64,7 @@ def open_session(
 
 
 def open_user_model(model: Path | bytes, name: str, provider: Device = "cpu", threads: int = 0) -> "NamedSession":
+    check_provider(provider)
     with loading(name):
         return NamedSession(name, open_session(model, provider=provider, threads=threads))
 
