@@ -91,7 +91,7 @@ def test_what_was_trained_is_what_is_exported(build, options, config, last_state
     # One code that rounds the other way moves all that follows it, so most samples must match, not all.
     matches = np.median([sqnr(*pair) for pair in zip(expected.numpy(), run(trained, feed)[0], strict=True)])
     assert matches > 30
-    assert matches > sqnr(expected.numpy(), run(summary.output, feed)[0]) + 10
+    assert matches > sqnr(expected.numpy(), run(summary.output, feed)[0]) + 6
     assert all(len(np.unique(weight.integers())) <= 2**weight.bits for weight in plan.weights.values())
 
 

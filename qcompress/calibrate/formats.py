@@ -23,9 +23,8 @@ def within_format(
     static = after_convs(graph) if format == "qdq" else set()
     grouped: dict[str, bool] = {}
     for layer in settings:
-        is_product = layer.linear and (
-            layer.node.op == "MatMul" or (layer.node.op == "Gemm" and layer.node.inputs[0].name not in static)
-        )
+        is_product = layer.linear and layer.node.op != "Conv"
+        is_product &= layer.node.op == "MatMul" or layer.node.inputs[0].name not in static
         fits = format != "float" and (is_product or is_row_lookup(layer.node)) and layer.weight.dtype != "float64"
         grouped[layer.weight_name] = fits or (grouped.get(layer.weight_name, False) and format == "nbits")
     if format == "nbits" and not any(grouped.values()):

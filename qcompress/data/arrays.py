@@ -37,7 +37,8 @@ class ArraySource:
     def __init__(self, shards: Sequence[Shard], inputs: list[Input], among_others: bool = False) -> None:
         self._shards, self._inputs, self._several = shards, inputs, among_others or len(shards) > 1
         # Only a few files stay open, as a folder may hold more than a process can.
-        self._open = lru_cache(maxsize=16)(self._named_arrays)
+        several = self._several  # Through `self`, the cache would keep a finished source alive in a cycle.
+        self._open = lru_cache(maxsize=16)(lambda index: _named_arrays(shards[index], inputs, several))
         self._kinds: list[Hashable] = []
         counts = []
         for index in range(len(shards)):
@@ -67,24 +68,25 @@ class ArraySource:
     def _shard_of(self, sample: int) -> int:
         return bisect_right(self._starts, sample) - 1
 
-    def _named_arrays(self, index: int) -> dict[str, Rows]:
-        name, stored = self._shards[index].name, dict(self._shards[index].load())
-        required = [spec.name for spec in self._inputs if not spec.optional]
-        if UNNAMED in stored and len(required) == 1:
-            stored[required[0]] = stored.pop(UNNAMED)
-        if missing := [key for key in required if key not in stored]:
-            found = "one array without a name" if UNNAMED in stored else listed(stored)
-            raise UserError(
-                f"{name} has no array for the model's input {listed(missing)} (it has {found}). "
-                "Name each array after its input, as in numpy.savez(path, **{name: samples})."
-            )
-        specs = [spec for spec in self._inputs if spec.name in stored]
-        arrays = {spec.name: stored[spec.name] for spec in specs}
-        if keys := [key for key in stored if key.lower() in (LABELS, "label") and key not in arrays]:
-            arrays.setdefault(LABELS, stored[keys[0]])
-        if self._several and all(_is_one_sample(spec, arrays[spec.name]) for spec in specs):
-            arrays = {key: whole(array)[None] for key, array in arrays.items()}
-        return _with_equal_counts(arrays, name)
+
+def _named_arrays(shard: Shard, inputs: list[Input], several: bool) -> dict[str, Rows]:
+    name, stored = shard.name, dict(shard.load())
+    required = [spec.name for spec in inputs if not spec.optional]
+    if UNNAMED in stored and len(required) == 1:
+        stored[required[0]] = stored.pop(UNNAMED)
+    if missing := [key for key in required if key not in stored]:
+        found = "one array without a name" if UNNAMED in stored else listed(stored)
+        raise UserError(
+            f"{name} has no array for the model's input {listed(missing)} (it has {found}). "
+            "Name each array after its input, as in numpy.savez(path, **{name: samples})."
+        )
+    specs = [spec for spec in inputs if spec.name in stored]
+    arrays = {spec.name: stored[spec.name] for spec in specs}
+    if keys := [key for key in stored if key.lower() in (LABELS, "label") and key not in arrays]:
+        arrays.setdefault(LABELS, stored[keys[0]])
+    if several and all(_is_one_sample(spec, arrays[spec.name]) for spec in specs):
+        arrays = {key: whole(array)[None] for key, array in arrays.items()}
+    return _with_equal_counts(arrays, name)
 
 
 def whole(array: Rows) -> Array:

@@ -33,10 +33,13 @@ class Window:
             pads = less + more if auto_pad == "SAME_UPPER" else more + less
         return cls(list(kernel), strides, dilations, pads[:rank], pads[rank:])
 
-    def pad(self, x: Tensor, value: float = 0) -> Tensor:
+    def pad(self, x: Tensor, value: float = 0, sign: int = 1) -> Tensor:
+        """A `sign` of -1 cuts the margins off."""
         pairs = reversed(list(zip(self.before, self.after, strict=True)))
         return (
-            F.pad(x, [size for pair in pairs for size in pair], value=value) if any([*self.before, *self.after]) else x
+            F.pad(x, [sign * size for pair in pairs for size in pair], value=value)
+            if any([*self.before, *self.after])
+            else x
         )
 
     def patches(self, x: Tensor) -> Tensor:
@@ -68,9 +71,7 @@ def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gro
         (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.ndim - 3],
     )
     whole: Tensor = spread(x, weight, bias, window.strides, 0, attrs.get("output_padding", 0), group, window.dilations)
-    return whole[
-        (..., *(slice(before, -after or None) for before, after in zip(window.before, window.after, strict=True)))
-    ]
+    return window.pad(whole, sign=-1)
 
 
 @op("MaxPool")

@@ -67,17 +67,14 @@ def weight_chart(stored: Stored, original: Layer | None) -> str:
     axes, is_float = _small(), stored.method == "float"
     values, floats = stored.values, None
     if original is not None:
-        values = original.view.matrices(
-            values if values.shape == original.view.shape else values.T.reshape(original.view.shape)
-        )
+        view = original.view
+        values = view.matrices(values if values.shape == view.shape else values.T.reshape(view.shape))
         rows = slice(None, None, -(-values.shape[1] // _SAMPLED_ROWS))
         values, floats = values[:, rows], original.matrices()[:, rows]
         if not is_float:
-            # A row's scale may be negative, and its levels may have a zero point.
-            centred = floats - floats.mean(2, keepdims=True)
-            floats = centred * (values.std(2, keepdims=True) / (centred.std(2, keepdims=True) + 1e-30)) + values.mean(
-                2, keepdims=True
-            )
+            # Each row takes the spread of its levels, and their mean, as they may have a zero point.
+            spreads = values.std(2, keepdims=True) / (floats.std(2, keepdims=True) + 1e-30)
+            floats = (floats - floats.mean(2, keepdims=True)) * spreads + values.mean(2, keepdims=True)
     values = np.nan_to_num(values, posinf=0, neginf=0)
     low, high = np.percentile(values if floats is None else np.nan_to_num(floats), [0.05, 99.95])
     span = min(low, np.percentile(values, 0.05)), max(high, np.percentile(values, 99.95))

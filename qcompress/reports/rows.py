@@ -108,21 +108,15 @@ def diff_parts(result: "Diff") -> Iterator[Part]:
         title = f"The {len(rows)} of {len(result.layers)} layers that add the most error"
         yield Grid(title, ("Layer", "Share", "dB at the outputs", "dB of its own", "dB so far"), rows)
     if result.config:
-        yield Listing(
-            "To mend the worst, put this in a file and give it to `qcompress quantize --config`", result.config
-        )
+        yield Listing("To mend the worst, give these rules to `qcompress quantize --config`", result.config)
 
 
 def gate_text(gate: "Gate") -> str:
-    # A miss must not look like its limit.
-    digits = next(
-        count for count in range(4, 18) if gate.passed or f"{gate.measured:.{count}g}" != f"{gate.limit:.{count}g}"
-    )
-    limit, measured = (
-        (f"{x:,.0f}" for x in (gate.limit, gate.measured))
-        if gate.name == "max-size"
-        else (f"{gate.limit:g}", f"{gate.measured:.{digits}g}")
-    )
+    limit, measured = f"{gate.limit:g}", f"{gate.measured:.4g}"
+    if gate.name == "max-size":
+        limit, measured = f"{gate.limit:,}", f"{gate.measured:,}"
+    elif not gate.passed and float(measured) == gate.limit:  # A miss must not look like its limit.
+        measured = f"{gate.measured:.12g}"
     return f"--{gate.name} {limit}{' (default)' * gate.default}: measured {measured} {gate.about}"
 
 

@@ -22,6 +22,8 @@ Objective = Callable[[Outputs, Batch], Tensor]
 
 _LARGEST_LOGIT = 60
 _LEAST_VOCABULARY = 2000
+_UNIT_PIXELS = 8
+"""An output below this holds pixels in 0..1."""
 
 
 def distillation(teacher: NamedSession, temperature: float) -> Objective:
@@ -34,9 +36,8 @@ def distillation(teacher: NamedSession, temperature: float) -> Objective:
                 wanted, given = wanted.float().to(given.device), given.float()
                 if real is not None:
                     wanted, given = wanted[real], given[real]
-                total = total + _distance(
-                    wanted, given, temperature, scores=array.ndim == 2 or array.shape[-1:] >= (_LEAST_VOCABULARY,)
-                )
+                scores = array.ndim == 2 or (array.ndim == 3 and array.shape[2] >= _LEAST_VOCABULARY)
+                total = total + _distance(wanted, given, temperature, scores)
         return total
 
     return objective
@@ -67,28 +68,32 @@ def _log_chances(scores: Tensor, is_softmax: bool, temperature: float) -> Tensor
 
 
 def against_labels(outputs: Outputs, batch: Batch) -> Tensor:
-    """Cross-entropy for class indices, of which negative ones count for nothing, and L1 for true outputs."""
+    """Cross-entropy for class indices, and L1 for true outputs."""
     if batch.labels is None:
         raise UserError(f"Some samples of {batch.data.name} have no labels. Add them, or leave out --loss to distil.")
     given = next(iter(outputs.values()))[: batch.count].float()
     labels = to_value(batch.labels, str(given.device))
-    if labels.shape == given.shape and given.ndim > 2:
-        return F.l1_loss(given, labels.float())
-    if labels.shape == given.shape:
-        is_one_hot = (
-            given.ndim == 2 and given.shape[1] > 1 and bool(((labels == 1).sum(1) == 1).all() and _are_chances(labels))
-        )
-        if not is_one_hot:
-            return F.l1_loss(given, labels.float())
-        labels = labels.argmax(1)
-    scores = given if labels.numel() * given.shape[-1] == given.numel() else given.movedim(1, -1)
-    if labels.numel() * scores.shape[-1] != scores.numel() or labels.max() >= scores.shape[-1]:
+    if labels.shape != given.shape:
+        return _cross_entropy(given, labels, batch)
+    if given.ndim == 2 and given.shape[1] > 1 and (labels.count_nonzero(1) == 1).all() and _are_chances(labels):
+        return _cross_entropy(given, labels.argmax(1), batch)
+    is_in_bytes = labels.dtype == torch.uint8 and given.ndim == 4 and labels.max() > 1 and given.max() < _UNIT_PIXELS
+    return F.l1_loss(given, labels / (255 if is_in_bytes else 1))
+
+
+def _cross_entropy(given: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+    """Where a sample has a label for each token or pixel, those outside the classes count for nothing."""
+    scores = given.movedim(1, -1) if given.ndim > 1 and given.shape[:-1] != labels.shape else given
+    labels, classes = labels.flatten().long(), scores.shape[-1]
+    counted = (labels >= 0) & (labels < classes)
+    fits = labels.numel() * classes == scores.numel() and batch.data.source.classes in (None, classes)
+    if not fits or (labels.numel() == batch.count and not counted.all()):
         raise UserError(
-            f"Labels of shape {list(labels.shape)}, up to {labels.max():g}, do not fit the first output, "
-            f"{list(given.shape)}. Give class indices from 0, or the true outputs."
+            f"The labels of {batch.data.name} do not fit the first output, {list(given.shape)}. "
+            "Give class indices from 0, a folder for every class, or the true outputs."
         )
     chances = _log_chances(scores, _are_chances(scores), 1).flatten(0, -2)
-    return F.nll_loss(chances, labels.flatten().long().clamp(min=-1), ignore_index=-1)
+    return F.nll_loss(chances, labels.where(counted, -1), reduction="sum", ignore_index=-1) / counted.sum().clamp(min=1)
 
 
 def users_objective(loss: UserLoss, device: str) -> Objective:

@@ -79,7 +79,7 @@ class TrainedOutput(nn.Module):
                 output, self.mean, self.variance, gain, self._shift(weight), live, MOMENTUM, self._epsilon
             )
         shift = self._shift(weight) if self._seen is None else self.correction
-        return output + shift.to(output.dtype).view(-1, *[1] * (output.ndim - 2 if axis == 1 else 0))
+        return torch.add(output, shift.to(output.dtype).view(-1, *[1] * (output.ndim - 2 if axis == 1 else 0)))
 
     def planned(self, weight: Tensor) -> tuple[Array | float, Array]:
         """Factors for the weight's scales, and the bias's correction."""
