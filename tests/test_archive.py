@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from graphs import Net, run, save
+from graphs import Net, run, save, sqnr
 
 import qcompress
 from qcompress.model.archive import VERSION, read_archive
@@ -60,3 +60,11 @@ def test_released_archives_still_open(name, tmp_path):
     feed = dict(np.load(DATA / f"{name}.npz"))
     expected = feed.pop("expected")
     np.testing.assert_allclose(run(tmp_path / "model.onnx", feed)[0], expected, atol=2e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", ["v2_tables", "v2_blocks"])
+def test_released_archives_with_tables_and_groups_still_open(name, tmp_path):
+    """Nor these. Another processor may round a value into the next cell of a table, so they match less closely."""
+    qcompress.export(DATA / f"{name}.qcz", tmp_path / "model.onnx")
+    feed = dict(np.load(DATA / f"{name}.npz"))
+    assert sqnr(feed.pop("expected"), run(tmp_path / "model.onnx", feed)[0]) > 30

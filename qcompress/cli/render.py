@@ -11,7 +11,7 @@ import click
 import msgspec
 import rich.progress
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -81,9 +81,11 @@ def _show_rows(console: Console, rows: list[Row]) -> None:
 
 
 def _show_grid(console: Console, grid: Grid) -> None:
+    sides: list[JustifyMethod] = ["left" if place < grid.words else "right" for place in range(len(grid.header))]
+    # On a narrow terminal only the names wrap.
     columns = (
-        Column(name, justify="left" if place < grid.words else "right", overflow="fold")
-        for place, name in enumerate(grid.header)
+        Column(n, justify=side, overflow="fold", no_wrap=n != grid.header[0], min_width=len(n))
+        for n, side in zip(grid.header, sides, strict=True)
     )
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in grid.rows:

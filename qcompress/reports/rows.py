@@ -105,7 +105,7 @@ def diff_parts(result: "Diff") -> Iterator[Part]:
             )
             for blame in result.layers[:_LAYERS_SHOWN]
         ]
-        title = f"The {len(rows)} of {len(result.layers)} layers that add the most error"
+        title = f"Layers by the error that they add ({len(rows)} of {len(result.layers)})"
         yield Grid(title, ("Layer", "Share", "dB at the outputs", "dB of its own", "dB so far"), rows)
     if result.config:
         yield Listing("To mend the worst, give these rules to `qcompress quantize --config`", result.config)
@@ -173,7 +173,7 @@ def inspection_parts(found: "Inspection") -> Iterator[Part]:
         )
         for layer in found.layers
     ]
-    yield Grid("", ("Layer", "Op", "Shape", "Method", "Kernel", "Bits", "Entropy", "Bytes", "Input bits"), rows, 5)
+    yield Grid("", ("Layer", "Op", "Shape", "Method", "Kernel", "Bits", "Entropy", "Bytes", "Input"), rows, 5)
     weights = found.weights
     yield "File", f"{found.file} ({decimal(found.file_bytes)})"
     sizes = f"{decimal(weights.float_bytes)} as float32, {decimal(weights.bytes)} as stored"

@@ -24,6 +24,7 @@ from qcompress.verify.taps import Tapped
 _RUINED = 1e6
 _SHARE_FIXED, _MOST_FIXED = 0.5, 5
 _NEGLIGIBLE = 80
+_SKIP = "skip = true"
 
 
 class Blame(Struct, frozen=True):
@@ -124,14 +125,16 @@ def config_lines(ranked: Sequence[tuple[Blame, Cut]], stored: Mapping[str, Store
         fixed += blame.share
         for layer in cut.layers:
             name = layer.weight_name if len(layer.weight.outputs) > 1 else layer.name
-            rules[name] = _remedy(stored.get(layer.name))
+            # A wide layer that is not the worst more likely makes up for the others' errors than adds its own.
+            if (rule := _remedy(stored.get(layer.name))) != _SKIP or blame is ranked[0][0]:
+                rules[name] = rule
     return "\n\n".join(f"[layer.{_toml_string(name)}]\n{rule}" for name, rule in rules.items())
 
 
 def _remedy(layer: Stored | None) -> str:
     if layer is not None and layer.input_bits < 8:
         return "bits = 8\nact_bits = 8"
-    return "skip = true" if layer is not None and layer.method != "float" and layer.bits >= 7 else "bits = 8"
+    return _SKIP if layer is not None and layer.method != "float" and layer.bits >= 7 else "bits = 8"
 
 
 def _toml_string(text: str) -> str:
