@@ -13,6 +13,7 @@ Bits = Annotated[int, Meta(ge=1, le=8)]
 Scales = Literal["channel", "layer"]
 WqSearch = Literal["exact", "paper"]
 WqSigns = Literal["split", "pooled"]
+WqStep = Literal["error", "entropy"]
 LltLevels = Literal["all", "mirrored"]
 LltScale = Literal["exponential", "direct"]
 Granularity = Literal[1, 3, 5, 7, 9, 11, 13, 15, 17]
@@ -30,6 +31,7 @@ class Settings(Struct, frozen=True):
     scales: Scales = "channel"
     wq_search: WqSearch = "exact"
     wq_signs: WqSigns = "split"
+    wq_step: WqStep = "error"
     llt_granularity: int = 9
     llt_levels: LltLevels = "all"
     llt_scale: LltScale = "exponential"
@@ -62,6 +64,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     scales: Scales | None = None
     wq_search: WqSearch | None = None
     wq_signs: WqSigns | None = None
+    wq_step: WqStep | None = None
     llt_granularity: Granularity | None = None
     llt_levels: LltLevels | None = None
     llt_scale: LltScale | None = None

@@ -85,7 +85,7 @@ def test_the_logarithmic_quantizer():
 
 def test_the_weighted_entropy_search():
     values = np.array([0, 0, 0.1, 0.25, 0.5, 0.6, 1, 1.3, 2, 3.5])
-    quantizer, entropy = search_logarithmic(values, np.ones(10), 4)
+    quantizer, entropy = search_logarithmic(values, np.ones(10), 4)[0]
     assert (quantizer, entropy) == (LogQuantizer(4, -20, 32), pytest.approx(2.521822))
     assert quantizer.codes(values).tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3]
 
@@ -97,7 +97,7 @@ def test_no_other_pair_has_more_weighted_entropy(values, count):
         return -(quantizer.levels * shares * np.log(shares.clip(1e-99))).sum()
 
     values = np.array(values) * 1.001
-    best, found = search_logarithmic(values, np.ones(len(values)), count)
+    best, found = search_logarithmic(values, np.ones(len(values)), count)[0]
     others = [LogQuantizer(count, first, step) for step in (2, 8, 32) for first in range(-260, 60, 3)]
     reached = [
         other for other in others if len(set(other.codes(values))) > 1 and other.codes(values).max() == count - 1
@@ -114,3 +114,13 @@ def test_any_table_is_monotone_narrow_and_keeps_zero(method, bits, zero, spread)
     assert len(np.unique(table.entries)) <= 2**bits
     assert (np.diff(table.values()) >= 0).all()
     assert look_up(torch.from_numpy(source.values(CODES)), table)[zero] == 0
+
+
+def test_the_step_of_least_error_keeps_small_values_that_the_papers_choice_drops():
+    values, source = torch.empty(20_000).exponential_(generator=torch.Generator().manual_seed(0)), Range(0.04, 0)
+    tables = (
+        fit_table(code_counts(values, source), source, Settings("wq", act_bits=4, wq_step=s))
+        for s in ("error", "entropy")
+    )
+    by_error, by_entropy = ((look_up(values, table) - values).square().mean() for table in tables)
+    assert by_error < 0.8 * by_entropy

@@ -31,8 +31,8 @@ class LogQuantizer:
         return np.where(values > 0, places.clip(0, self.count - 1), 0).astype(int)
 
 
-def search_logarithmic(values: Array, repeats: Array, count: int) -> tuple[LogQuantizer, float]:
-    """The best of every step and offset, and its `S`. Some value must be positive."""
+def search_logarithmic(values: Array, repeats: Array, count: int) -> list[tuple[LogQuantizer, float]]:
+    """For each step, the offset of the greatest `S`, with that `S`; the greatest first. Some value must be positive."""
     live = (values > 0) & (repeats > 0)
     bins = np.floor(_OCTAVE * np.log2(values[live].astype(np.float64))).astype(int)
     below = np.append(0, np.bincount(bins - bins.min(), repeats[live]).cumsum()) / repeats[live].sum()
@@ -44,4 +44,4 @@ def search_logarithmic(values: Array, repeats: Array, count: int) -> tuple[LogQu
         entropies = -(2 ** ((edges + step // 2) / _OCTAVE) * shares * np.log(shares)).sum(1)
         best = int(entropies.argmax())
         found.append((LogQuantizer(count, int(edges[best, 0]) + step // 2, step), float(entropies[best])))
-    return max(found, key=lambda pair: pair[1])
+    return sorted(found, key=lambda pair: -pair[1])

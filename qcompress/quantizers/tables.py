@@ -50,8 +50,10 @@ def fit_table(counts: Array, source: Range, settings: Settings) -> Table:
         return ladder_table(
             settings.method, bits, source, np.round(values / step).clip(ladder.low, ladder.high), ladder, step
         )
-    method, fit = ("wq", _logarithmic) if settings.method == "wq" else ("kmeans", _clustered)
-    outputs = fit(values, counts, bits)
+    if settings.method == "wq":
+        method, outputs = "wq", _logarithmic(values, counts, bits, settings.wq_step == "error")
+    else:
+        method, outputs = "kmeans", _clustered(values, counts, bits)
     scale = float(np.float32(np.ptp(outputs) / 255 or source.scale))
     zero = round(-outputs.min() / scale)
     return Table(
@@ -100,10 +102,12 @@ def _clustered(values: Array, counts: Array, bits: int) -> Array:
     return outputs
 
 
-def _logarithmic(values: Array, counts: Array, bits: int) -> Array:
+def _logarithmic(values: Array, counts: Array, bits: int, by_error: bool) -> Array:
     """The paper has only a Relu's outputs. Signed values mirror half as many levels."""
     signed = bool(counts[values < 0].any())
     sizes = np.abs(values) if signed else values
-    quantizer, _ = search_logarithmic(sizes, counts, 1 << (bits - signed))
-    outputs: Array = np.sign(values) * quantizer.levels[quantizer.codes(sizes)]
+    found = search_logarithmic(sizes, counts, 1 << (bits - signed))
+    trials = np.array([np.sign(values) * quantizer.levels[quantizer.codes(sizes)] for quantizer, _ in found])
+    # Weighted entropy rewards high levels, so it prefers a step too fine to reach the many small values.
+    outputs: Array = trials[(np.square(trials - values) @ counts).argmin() if by_error else 0]
     return outputs
