@@ -113,7 +113,8 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
-    return F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+    by_channel: Tensor = F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2))
+    return by_channel.transpose(1, 2).flatten(1, 2)
 
 
 @op("GridSample")

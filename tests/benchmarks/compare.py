@@ -15,7 +15,7 @@ STATIC_PEERS, TOKEN_PEERS = ["int8", "int8-reduced", "int4"], ["dynamic", "dynam
 FIXED_THRESHOLDS = Path(__file__).with_name("fixed_thresholds.toml")
 RUNS = {
     "resnet18": ["--bits 4", "--bits 3", WQ, WQ_ALONE, *STATIC_PEERS],
-    "resnet20": ["--bits 4", "--bits 3", "--bits 2", "--format qdq", WQ, WQ_ALONE, *STATIC_PEERS],
+    "resnet20": ["--bits 4", "--bits 3", "--bits 2", WQ, WQ_ALONE, *STATIC_PEERS],
     "resnet20_bn": ["--bits 4", "--bits 3", "--bits 2", WQ],
     "minilm": ["--bits 4", "--format nbits", "--format nbits, no data", WQ, WQ_ALONE, *TOKEN_PEERS],
     "distilbert": ["--bits 4", *TOKEN_PEERS],
