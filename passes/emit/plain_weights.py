@@ -5,10 +5,9 @@ from onnx import numpy_helper
 
 from qcompress.model.marks import marked
 from qcompress.passes.builder import Builder
-from qcompress.passes.emit.decode_weights import scaled, stand_for
-from qcompress.passes.emit.packing import int64s
+from qcompress.passes.emit.decode_weights import patched, scaled, stand_for
 from qcompress.passes.emit.wiring import Wiring, stored_width
-from qcompress.plan import Array, Weight
+from qcompress.plan import Array, Outliers, Weight
 
 INT4_OPSET = 21
 """Also the first with a scale for each block."""
@@ -34,9 +33,7 @@ def plain_weights(wiring: Wiring) -> None:
         stored = marked(_constant(builder, (integers.clip(-128, 127) + zero).astype(dtype)), weight)
         floats = _dequantized(builder, stored, weight, np.array(zero, dtype))
         if len(far := np.flatnonzero(integers != integers.clip(-128, 127))):
-            flat = builder.add("Reshape", floats, int64s(-1))
-            patched = builder.add("ScatterElements", flat, far, weight.dequantize().flat[far])
-            floats = builder.add("Reshape", patched, int64s(*weight.view.shape))
+            floats = patched(builder, floats, Outliers(far, weight.dequantize().flat[far]), weight.view.shape)
         stand_for(builder, tensor, floats)
 
 

@@ -3,6 +3,7 @@ layer is fitted to the inputs that it will really get and to the outputs that it
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -30,7 +31,7 @@ from qcompress.model.graph import (
 from qcompress.model.layers import Layer
 from qcompress.plan import ROW_RANGE, Array, Plan, Range, Table, Use, Weight
 from qcompress.progress import Progress, track
-from qcompress.quantizers.activation import choose_range, round_to_range, row_peaks
+from qcompress.quantizers.activation import choose_range, round_rows, round_to_range, row_peaks
 from qcompress.quantizers.curvature import measured_curvature, refit
 from qcompress.quantizers.fit import Problem
 from qcompress.quantizers.tables import code_counts, fit_table, look_up
@@ -119,20 +120,19 @@ class Walk:
     def _narrow(self, inputs: Stream, name: str, layer: Layer) -> None:
         """Rounds a layer's input as only that layer sees it: row by row, or below 8 bits."""
         settings, kernel = self._settings[layer], self._placement.kernels.get(layer.key)
-        table = None
+        narrow = None
         if settings.table_bits:
             batches = [values[name] for values in inputs]
             batches = [batch / row_peaks(batch) for batch in batches] if kernel == "dynamic" else batches
             source = ROW_RANGE if kernel == "dynamic" else self._ranges.get(name) or choose_range(batches)
             counts = np.sum([code_counts(batch, source) for batch in batches], 0)
             table = self._tables[layer.key] = fit_table(counts, source, settings)
+            narrow = partial(look_up, table=table)
         for values in inputs:
             if kernel == "dynamic":
-                peaks = row_peaks(values[name])
-                rows = values[name] / peaks
-                values[name] = (look_up(rows, table) if table else round_to_range(rows, ROW_RANGE)).mul_(peaks)
-            elif table:
-                values[name] = look_up(values[name], table)
+                values[name] = round_rows(values[name], narrow)
+            elif narrow:
+                values[name] = narrow(values[name])
 
     def _is_rectified_term(self, tensor: gs.Tensor) -> bool:
         """Whether a tensor goes only into an integer Add, then a Relu. Its range waits for the other term."""

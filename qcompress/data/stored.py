@@ -20,7 +20,7 @@ from qcompress.plan import Array
 MAX_INFLATED_BYTES = 16 << 30
 UNNAMED = ""
 _SMALL_BYTES = 1 << 20
-_REWINDS = 2
+_REWINDS = 3
 _ZIP_ENTRY = struct.Struct("<26xHH")
 
 
@@ -122,7 +122,7 @@ class _Inflating:
     def __call__(self, rows: Array) -> Array:
         low, high = int(rows.min()), int(rows.max()) + 1
         self._rewinds += self._start + low * self._row_bytes < self._stream.tell()
-        if self._whole is None and (self._rewinds > _REWINDS + 1 or high - low > len(rows)):
+        if self._whole is None and (self._rewinds > _REWINDS or high - low > len(rows)):
             self._stream.seek(0)
             self._whole = np.lib.format.read_array(self._stream)
         if self._whole is not None:

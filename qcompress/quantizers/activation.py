@@ -1,13 +1,13 @@
 """uint8 activations: choosing a range, and rounding as the exported graph does."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from qcompress.errors import UserError
-from qcompress.plan import ROW_FLOOR, Range
+from qcompress.plan import ROW_FLOOR, ROW_RANGE, Range
 
 _BINS = 2048
 _SAMPLED_VALUES = 1 << 20
@@ -67,3 +67,9 @@ def round_to_range(values: Tensor, grid: Range) -> Tensor:
 
 def row_peaks(values: Tensor) -> Tensor:
     return values.abs().amax(-1, keepdim=True).clamp(min=ROW_FLOOR)
+
+
+def round_rows(values: Tensor, narrow: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """As a dynamic layer does: each row is divided by its peak, rounded to 8 bits or by `narrow`, and scaled back."""
+    peaks = row_peaks(values.detach())
+    return (round_to_range(values / peaks, ROW_RANGE) if narrow is None else narrow(values / peaks)) * peaks

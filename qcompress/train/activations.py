@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qcompress.plan import Range, Table
 from qcompress.quantizers.llt import passed_between
-from qcompress.quantizers.tables import CODES, codes_of, fit_table, flat, gather, ladder_of, ladder_table
+from qcompress.quantizers.tables import CODES, code_counts, codes_of, fit_table, flat, gather, ladder_of, ladder_table
 from qcompress.settings import Settings
 from qcompress.train.phase import Phase
 from qcompress.train.thresholds import Stretch, Thresholds
@@ -63,7 +63,7 @@ class RefittedInput(nn.Module):
         source = self._table.source
         codes = codes_of(values.detach(), source)
         if phase.recluster:
-            table = fit_table(flat(codes).bincount(minlength=len(CODES)).numpy(force=True), source, self._settings)
+            table = fit_table(code_counts(values.detach(), source), source, self._settings)
             self.entries = torch.tensor(table.entries).to(self.entries)
             self.output = torch.tensor([table.output.scale, table.output.zero]).to(self.output)
         outputs = (self.entries - self.output[1]) * self.output[0]

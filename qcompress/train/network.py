@@ -1,6 +1,7 @@
 """A graph and its Plan as one torch module, and the way back to a Plan."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -12,8 +13,8 @@ from qcompress.data.dataset import Feed
 from qcompress.engine.steps import Step, Value, graph_steps, input_values, is_float
 from qcompress.model.graph import Model, is_float_constant, node_key, standard_op, values_of
 from qcompress.model.layers import Layer
-from qcompress.plan import ROW_RANGE, Plan, Range, Use
-from qcompress.quantizers.activation import round_to_range, row_peaks
+from qcompress.plan import Plan, Range, Use
+from qcompress.quantizers.activation import round_rows, round_to_range
 from qcompress.settings import Settings
 from qcompress.train.activations import LearnedInput, RefittedInput, bounds
 from qcompress.train.outputs import LEAST_VALUES, MOMENTUM, TrainedOutput
@@ -126,12 +127,10 @@ class Network(nn.Module):
         if quantizer is None:
             if use.kernel == "static" and name not in self._written:
                 return _on_grid(value, self._plan.ranges[name], phase)
-            if use.kernel == "dynamic" and phase.exact:
-                return round_to_range(value / row_peaks(value), ROW_RANGE) * row_peaks(value)
-            return value
+            return round_rows(value) if use.kernel == "dynamic" and phase.exact else value
         if quantizer not in narrowed:
-            peaks = row_peaks(value.detach()) if use.kernel == "dynamic" else None
-            narrowed[quantizer] = quantizer(value, phase) if peaks is None else quantizer(value / peaks, phase) * peaks
+            narrow = partial(quantizer, phase=phase)
+            narrowed[quantizer] = round_rows(value, narrow) if use.kernel == "dynamic" else narrow(value)
         return narrowed[quantizer]
 
     def _batch_norm(self, step: Step, inputs: dict[str, Value]) -> dict[str, Value]:
