@@ -1,5 +1,7 @@
 """Adds nodes and constants under short, fresh names. In a small model, names are much of the file."""
 
+import copy
+import hashlib
 from collections.abc import Callable, Hashable, Iterable
 from itertools import count
 from typing import Any, TypeVar
@@ -23,6 +25,20 @@ class Builder:
         taken = {tensor.name for tensor in tensors} | {node.name for node in all_nodes(graph)}
         self._names = (name for index in count() if (name := f"q{index:x}") not in taken)
         self._made: dict[Hashable, gs.Tensor] = {}
+        self._shared: dict[Hashable, gs.Constant] = {}
+
+    def branch(self) -> "Builder":
+        """For a subgraph. It shares constants with this graph, but no nodes."""
+        inner = copy.copy(self)
+        inner.graph, inner._made = gs.Graph(name="b", opset=self.graph.opset), {}
+        return inner
+
+    def shared(self, values: Array) -> gs.Constant:
+        """One constant for all equal arrays, in this graph and its branches."""
+        key = values.dtype.str, values.shape, hashlib.sha256(values.tobytes()).digest()
+        if key not in self._shared:
+            self._shared[key] = self.constant(values)
+        return self._shared[key]
 
     def name(self) -> str:
         return next(self._names)
@@ -53,9 +69,7 @@ class Builder:
     def _tensor(self, value: gs.Tensor | Array) -> gs.Tensor:
         if isinstance(value, gs.Tensor):
             return value
-        if value.size > SHARED_SIZE:
-            return self.constant(value)
-        return self.once((value.dtype.str, value.shape, value.tobytes()), lambda: self.constant(value))
+        return self.constant(value) if value.size > SHARED_SIZE else self.shared(value)
 
 
 def set_bias(node: gs.Node, bias: gs.Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from qcompress.errors import UserError
 
-Method = Literal["auto", "wq", "kmeans", "uniform", "llt"]
+Method = Literal["auto", "wq", "kmeans", "uniform", "llt", "bitmixer"]
 Rounding = Literal["feedback", "nearest"]
 Preprocess = Literal["unit", "imagenet", "raw"]
 Format = Literal["packed", "qdq", "nbits", "float"]
@@ -41,4 +41,13 @@ def check_holds_tables(format: Format, precision: Precision) -> None:
         raise UserError(
             f"{option} cannot hold activations below 8 bits exactly. "
             "Give --format packed or float, at the original precision, or quantize with --act-bits 8."
+        )
+
+
+def check_holds_switches(format: Format, precision: Precision) -> None:
+    if format in STORED_WIDTHS or precision == "float16":
+        option = f"--format {format}" if format in STORED_WIDTHS else "--precision float16"
+        raise UserError(
+            f"{option} cannot change widths at run time. "
+            "Give --format packed or float, at the original precision, or fix the widths with `export --bits`."
         )

@@ -11,6 +11,7 @@ from qcompress.errors import UserError, listed
 from qcompress.files import read_text
 from qcompress.model.layers import Layer, end_layers
 from qcompress.settings import Config, Recipe, Rule, Settings, is_op, matches
+from qcompress.switchable import switchable_settings
 
 AnyRule = TypeVar("AnyRule", bound=msgspec.Struct)
 MAX_CONFIG_BYTES = 16 << 20
@@ -28,6 +29,8 @@ def read_config(path: Path) -> Config:
     for section in ("op", "layer"):
         if isinstance(rules := table.get(section), dict):
             table[section] = {key: _section_rule(rule, f"{path}, [{section}.{key}]") for key, rule in rules.items()}
+    if isinstance(table.get("bits"), list):
+        table["widths"] = table.pop("bits")
     if isinstance(recipe := table.get("train"), dict):
         table["train"] = checked(_tidy(recipe, str(path)), Recipe, f"{path}, [train]")
     return checked(table, Config, str(path))
@@ -75,6 +78,8 @@ def settle_layers(config: Config, defaults: Settings, layers: Sequence[Layer]) -
     if defaults.table_bits and not config.whole_network:
         wide = msgspec.structs.replace(defaults, act_bits=8)
         settled |= {layer: config.settle(wide, layer.node.op, layer.names) for layer in end_layers(layers)}
+    if any(chosen.method == "bitmixer" for chosen in settled.values()):
+        settled = switchable_settings(settled, config)
     first_users: dict[str, Layer] = {}
     for layer in layers:
         first = first_users.setdefault(layer.weight_name, layer)

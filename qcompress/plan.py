@@ -5,6 +5,7 @@ so a new field needs a default that means what older archives meant.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,9 @@ Array = NDArray[Any]
 
 SAFE_LEVEL = 64
 """Without VNNI, x86 sums two uint8 x int8 products in 16 bits. Levels up to this size cannot saturate that sum."""
+
+CODES = np.arange(256)
+"""Of uint8."""
 
 ROW_LEVEL, ROW_FLOOR = 127, 1e-20
 """A dynamic input's rows are scaled by `max(peak, ROW_FLOOR) / ROW_LEVEL`."""
@@ -164,6 +168,34 @@ class Use(Struct, frozen=True, omit_defaults=True):
     table: Table | None = None
 
 
+class Switch(Struct, frozen=True, omit_defaults=True):
+    """What lets a layer change width at run time: `output = factor * (weight @ input) + bias + correction`."""
+
+    predecessor: str | None
+    """The switchable layer whose width shapes this one's input most."""
+    tables: dict[int, Table]
+    """By width, where the input is below 8 bits."""
+    factors: Array
+    """float32 `[predecessor's width, own width, rows]`, as is `corrections`. Widths count by their place."""
+    corrections: Array
+    errors: tuple[float, ...] = ()
+    """What each width costs in accuracy, on a scale that all layers share."""
+
+
+class Mixer(Struct, frozen=True, omit_defaults=True):
+    widths: tuple[int, ...]
+    """Ascending."""
+    switches: dict[str, Switch]
+    """By layer key, in the order of the file's `bits` input."""
+    presets: dict[str, tuple[int, ...]] = {}
+    """Good values for that input, by the average width that they stay within."""
+
+    def cell(self, key: str, widths: Mapping[str, int]) -> tuple[int, int]:
+        """The index into a Switch's arrays. A layer that `widths` leaves out has the top width."""
+        before, own = (widths.get(layer, self.widths[-1]) for layer in (self.switches[key].predecessor or key, key))
+        return self.widths.index(before), self.widths.index(own)
+
+
 class Plan(Struct, frozen=True, omit_defaults=True):
     """Nodes are keyed by their first output's name, as real nodes are often unnamed."""
 
@@ -177,6 +209,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     """By weight: the relative noise power that it would add to the model's outputs at a width of zero."""
     constants: dict[str, Array] = {}
     """Trained values for float constants that are no layer's weight or bias, such as a norm's."""
+    mixer: Mixer | None = None
 
 
 class Trained(Struct, frozen=True):

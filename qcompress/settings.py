@@ -16,6 +16,10 @@ WqSigns = Literal["split", "pooled"]
 WqStep = Literal["error", "entropy"]
 LltLevels = Literal["all", "mirrored"]
 LltScale = Literal["exponential", "direct"]
+MixerCodes = Literal["planes", "symmetric", "asymmetric", "floor", "clip"]
+Transitions = Literal["pair", "width", "none"]
+Sensitivity = Literal["output", "hessian", "paper"]
+Profile = Literal["decreasing", "increasing", "concave", "convex"]
 Granularity = Literal[1, 3, 5, 7, 9, 11, 13, 15, 17]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Rate = Annotated[float, Meta(ge=0, le=1e6)]
@@ -36,6 +40,8 @@ class Settings(Struct, frozen=True):
     llt_levels: LltLevels = "all"
     llt_scale: LltScale = "exponential"
     llt_rescaling: bool = True
+    mixer_codes: MixerCodes = "planes"
+    mixer_transitions: Transitions = "pair"
     prune: float = 0
     group_size: int = 32
     skip: bool = False
@@ -47,11 +53,18 @@ class Settings(Struct, frozen=True):
     """The format gives this weight a scale for each `group_size` columns."""
     float_kernel: bool = False
     """The format runs this layer in float."""
+    widths: tuple[tuple[int, int], ...] = ()
+    """Of a switchable layer: each width of its weight, ascending, with that of its input. `bits` is the top one."""
 
     @property
     def table_bits(self) -> int | None:
         """The input's width, where that is below 8 bits."""
         return self.act_bits if isinstance(self.act_bits, int) and self.act_bits < 8 else None
+
+    @property
+    def narrows_input(self) -> bool:
+        """At any of its widths."""
+        return bool(self.table_bits) or any(act_bits < 8 for _, act_bits in self.widths)
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -69,6 +82,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     llt_levels: LltLevels | None = None
     llt_scale: LltScale | None = None
     llt_rescaling: bool | None = None
+    mixer_codes: MixerCodes | None = None
+    mixer_transitions: Transitions | None = None
     prune: Share | None = None
     group_size: Literal[16, 32, 64, 128, 256] | None = None
     skip: bool | None = None
@@ -96,6 +111,15 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     """The last part of the run, in which batch statistics and clusters stay as they are."""
     recluster_every: Annotated[int, Meta(ge=1)] = 25
     batch_norm: Literal["file", "all", "frozen"] = "file"
+    stages: tuple[Share, Share] = (0.05, 0.25)
+    """The parts of a Bit-Mixer run that its first two stages take."""
+    mixing: Annotated[float, Meta(ge=0, le=1)] = 0.75
+    """The share of steps with mixed widths that the third stage rises to: the paper's `k`."""
+    draw: Literal["layer", "block"] = "layer"
+
+    def __post_init__(self) -> None:
+        if sum(self.stages) >= 1:
+            raise ValueError("stages must add up to less than 1, to leave room for the third")
 
 
 class Config(Rule, frozen=True):
@@ -105,6 +129,10 @@ class Config(Rule, frozen=True):
     """How far sensitive layers may raise the average width."""
     whole_network: bool = False
     """Whether the first and last layers are as narrow as the rest."""
+    widths: tuple[float, ...] = ()
+    """Bit-Mixer's, where `bits` is a list."""
+    sensitivity: Sensitivity = "output"
+    profile: Profile | None = None
     train: Recipe = Recipe()
     op: dict[str, Rule] = {}
     layer: dict[str, Rule] = {}

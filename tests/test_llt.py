@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qcompress.plan import Range
+from qcompress.plan import CODES, Range
 from qcompress.quantizers.llt import Ladder, cell_table, look_up_cells, temperature
 from qcompress.quantizers.logarithmic import LogQuantizer, search_logarithmic
-from qcompress.quantizers.tables import CODES, code_counts, fit_table, look_up
+from qcompress.quantizers.tables import code_counts, fit_table, look_up
 from qcompress.settings import Settings
 from qcompress.train.activations import LearnedInput
 from qcompress.train.phase import Phase

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 import onnx
 
-from qcompress.choices import STORED_WIDTHS, Format, Precision, check_holds_tables
+from qcompress.choices import STORED_WIDTHS, Format, Precision, check_holds_switches, check_holds_tables
 from qcompress.errors import listed
 from qcompress.model.archive import Archive
 from qcompress.model.graph import export_model, import_model
 from qcompress.model.load import within_opsets
-from qcompress.passes.builder import Builder, run_passes, tidy
+from qcompress.passes.builder import run_passes, tidy
 from qcompress.passes.emit.block_weights import DOMAIN, block_weights
 from qcompress.passes.emit.correct_biases import correct_biases
 from qcompress.passes.emit.decode_weights import decode_weights
@@ -20,24 +20,27 @@ from qcompress.passes.emit.plain_weights import INT4_OPSET, needs_int4_opset, pl
 from qcompress.passes.emit.quantize_activations import quantize_activations
 from qcompress.passes.emit.scale_rows import scale_rows
 from qcompress.passes.emit.set_constants import set_constants
+from qcompress.passes.emit.switch_layers import add_transitions, switch_layers
 from qcompress.passes.emit.wiring import Wiring, stored_width
 from qcompress.plan import Plan
 
 Passes = tuple[Callable[[Wiring], None], ...]
 
-_FIRST: Passes = (set_constants, correct_biases)
+_FIRST: Passes = (set_constants, correct_biases, add_transitions)
 _DECODE: Passes = (pack_embeddings, decode_weights)
 _PASSES: dict[Format, Passes] = {
-    "packed": (*_FIRST, *_DECODE, scale_rows, quantize_activations, look_up_activations),
+    "packed": (*_FIRST, *_DECODE, scale_rows, quantize_activations, look_up_activations, switch_layers),
     "qdq": (*_FIRST, plain_weights, scale_rows, quantize_activations),
     "nbits": (*_FIRST, look_up_activations, block_weights, *_DECODE),
-    "float": (*_FIRST, *_DECODE, look_up_activations),
+    "float": (*_FIRST, *_DECODE, look_up_activations, switch_layers),
 }
 
 
 def emit(archive: Archive, format: Format = "packed", precision: Precision = "original") -> bytes:
     """The ONNX file. `quantize` and `export` both come through here, so they write the same bytes."""
     proto, plan = onnx.ModelProto.FromString(archive.skeleton), archive.plan
+    if plan.mixer:
+        check_holds_switches(format, precision)
     if any(use.table for use in plan.uses.values()):
         check_holds_tables(format, precision)
     if format == "qdq" and any(map(needs_int4_opset, plan.weights.values())):
@@ -53,7 +56,7 @@ def emit(archive: Archive, format: Format = "packed", precision: Precision = "or
 
 def _rewritten(proto: onnx.ModelProto, plan: Plan, format: Format, passes: Passes) -> onnx.ModelProto:
     model = import_model(proto)
-    run_passes(passes, Wiring.of(Builder(model.graph), plan, format))
+    run_passes(passes, Wiring.of(model, plan, format))
     tidy(model.graph)
     return export_model(model)
 

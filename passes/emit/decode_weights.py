@@ -24,6 +24,7 @@ def decode_weights(wiring: Wiring) -> None:
                           '-----> DequantizeLinear(scales) -> int8 layer
 
     The first folds to a float tensor. The second fuses into the layer, whose bias becomes int32 if it is static.
+    A switchable weight is left to `switch_layers`.
     """
     builder, plan = wiring.builder, wiring.plan
     integer_uses = defaultdict(list)
@@ -31,28 +32,33 @@ def decode_weights(wiring: Wiring) -> None:
         if wiring.on_int8(use):
             integer_uses[use.weight].append((node, use))
     for tensor in constants(builder.graph):
-        if (weight := plan.weights.get(tensor.name)) is None:
+        if (weight := plan.weights.get(tensor.name)) is None or len(weight.grids) > 1:
             continue
         zero = wiring.zero_point(tensor.name)
-        levels, scales = _levels(builder, weight, zero), builder.constant(weight.grid.scales)
+        levels, scales = levels_of(builder, weight, zero, weight.bits), builder.constant(weight.grid.scales)
         if weight.outliers:
             levels = _with_outliers(builder, levels, weight, weight.outliers)
         for node, use in integer_uses.get(tensor.name, ()):
             integers = as_type(builder, levels, np.int8) if weight.outliers else levels
-            zeros = np.full(weight.view.rows, zero, np.uint8 if zero else np.int8)
-            node.inputs[1] = builder.add("DequantizeLinear", integers, scales, zeros, axis=weight.view.row_axes[0])
+            node.inputs[1] = integer_weight(builder, integers, scales, weight, zero)
             if use.kernel == "static" and (bias := optional_input(node, 2)):
                 grid = use.table.output if use.table else plan.ranges[node.inputs[0].name]
-                node.inputs[2] = _integer_bias(builder, values_of(bias), scales, grid)
+                steps = bias_steps(values_of(bias), weight.grid.scales, grid)
+                node.inputs[2] = integer_bias(builder, steps, scales, grid)
         if tensor.outputs:
             _decode_to_float(builder, tensor, weight, levels, zero)
 
 
-def _levels(builder: Builder, weight: Weight, zero: int) -> gs.Tensor:
-    table = (weight.grid.levels.astype(int) + zero).astype(np.uint8 if zero else np.int8)
-    if weight.view.size * (8 - weight.bits) // 8 <= DECODER_BYTES + (1 << weight.bits):
+def levels_of(builder: Builder, weight: Weight, zero: int, bits: int) -> gs.Tensor:
+    table = (weight.grids[bits].levels.astype(int) + zero).astype(np.uint8 if zero else np.int8)
+    if len(weight.grids) == 1 and weight.view.size * (8 - bits) // 8 <= DECODER_BYTES + (1 << bits):
         return marked(builder.constant(table[weight.codes]), weight)
-    return marked(unpacked(builder, weight.codes, weight.bits, table), weight)
+    return marked(unpacked(builder, weight.codes, weight.bits, table), weight, bits)
+
+
+def integer_weight(builder: Builder, levels: gs.Tensor, scales: gs.Tensor, weight: Weight, zero: int) -> gs.Tensor:
+    zeros = builder.shared(np.full(weight.view.rows, zero, np.uint8 if zero else np.int8))
+    return builder.add("DequantizeLinear", levels, scales, zeros, axis=weight.view.row_axes[0])
 
 
 def _with_outliers(builder: Builder, levels: gs.Tensor, weight: Weight, outliers: Outliers) -> gs.Tensor:
@@ -109,7 +115,11 @@ def by_column(builder: Builder, by_run: gs.Tensor, weight: Weight) -> gs.Tensor:
     return builder.add("Gather", by_run, runs, axis=1)
 
 
-def _integer_bias(builder: Builder, bias: Array, scales: gs.Constant, input_range: Range) -> gs.Tensor:
-    steps = values_of(scales) * scale_of(input_range)
-    codes = np.round(bias / steps.astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32)
-    return builder.add("DequantizeLinear", codes, builder.add("Mul", scales, scale_of(input_range)), axis=0)
+def bias_steps(bias: Array, scales: Array, input_range: Range) -> Array:
+    steps = (scales * scale_of(input_range)).astype(np.float64)
+    counted: Array = np.round(bias / steps).clip(-(2**31), 2**31 - 1).astype(np.int32)
+    return counted
+
+
+def integer_bias(builder: Builder, steps: gs.Tensor | Array, scales: gs.Tensor, input_range: Range) -> gs.Tensor:
+    return builder.add("DequantizeLinear", steps, builder.add("Mul", scales, scale_of(input_range)), axis=0)

@@ -21,7 +21,7 @@ def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.
     rows = codes.reshape(1, -1) if picks is None else codes
     per_word, length = -(-8 // bits), rows.shape[1]
     words = words_of(rows, bits)
-    low = builder.constant(words.astype(np.uint8))
+    low = builder.shared(words.astype(np.uint8))
     index = builder.add("Cast", low if picks is None else builder.add("Gather", low, picks), to=TensorProto.INT32)
     if high_bits := bits * per_word - 8:
         high = unpacked(builder, words >> 8, high_bits, np.arange(1 << high_bits, dtype=np.int32) << 8, picks)

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from qcompress.choices import STORED_WIDTHS, Format
-from qcompress.model.graph import constants, node_key
+from qcompress.model.graph import Model, constants, node_key
 from qcompress.passes.builder import Builder
-from qcompress.plan import SAFE_LEVEL, Array, Plan, Range, Use, Weight
+from qcompress.plan import SAFE_LEVEL, Array, Grid, Plan, Range, Use, Weight
 
 
 @dataclass(frozen=True)
 class Wiring:
     builder: Builder
+    header: onnx.ModelProto
     plan: Plan
     format: Format
     nodes: dict[str, gs.Node]
@@ -23,9 +25,10 @@ class Wiring:
     """The float tensors of the Plan's weights, which have a type and a shape but no values."""
 
     @classmethod
-    def of(cls, builder: Builder, plan: Plan, format: Format) -> Self:
+    def of(cls, model: Model, plan: Plan, format: Format) -> Self:
+        builder = Builder(model.graph)
         weights = {tensor.name: tensor for tensor in constants(builder.graph) if tensor.name in plan.weights}
-        return cls(builder, plan, format, {node_key(node): node for node in builder.graph.nodes}, weights)
+        return cls(builder, model.header, plan, format, {node_key(node): node for node in model.graph.nodes}, weights)
 
     def uses(self) -> list[tuple[gs.Node, Use]]:
         return [(self.nodes[key], use) for key, use in self.plan.uses.items()]
@@ -35,21 +38,27 @@ class Wiring:
         return self.format in ("packed", "qdq") and use.kernel in ("static", "dynamic")
 
     def zero_point(self, name: str) -> int:
-        """Of a weight. uint8 weights cannot saturate, but int8 ones are faster, so only the widest levels pay."""
-        is_wide = np.abs(self.plan.weights[name].grid.levels.astype(int)).max() > SAFE_LEVEL
-        return (
-            128 if is_wide and any(use.weight == name and self.on_int8(use) for use in self.plan.uses.values()) else 0
-        )
+        on_int8 = any(use.weight == name and self.on_int8(use) for use in self.plan.uses.values())
+        return zero_point(self.plan.weights[name].grid) if on_int8 else 0
 
     def round_trip(self, tensor: gs.Tensor, grid: Range, output: gs.Tensor | None = None) -> gs.Tensor:
         """tensor --> QuantizeLinear --> DequantizeLinear --> output"""
-        parameters = scale_of(grid), np.array(grid.zero, np.uint8)
+        parameters = parameters_of(grid)
         codes = self.builder.add("QuantizeLinear", tensor, *parameters)
         return self.builder.add("DequantizeLinear", codes, *parameters, output=output)
 
 
 def scale_of(grid: Range) -> Array:
     return np.array(grid.scale, np.float32)
+
+
+def parameters_of(grid: Range) -> tuple[Array, Array]:
+    return scale_of(grid), np.array(grid.zero, np.uint8)
+
+
+def zero_point(grid: Grid) -> int:
+    """For an int8 kernel. uint8 weights cannot saturate, but int8 ones are faster, so only the widest levels pay."""
+    return 128 if np.abs(grid.levels.astype(int)).max() > SAFE_LEVEL else 0
 
 
 def stored_width(weight: Weight, format: Format) -> int | None:

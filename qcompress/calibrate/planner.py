@@ -4,26 +4,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
+import numpy as np
 import torch
 
 from qcompress.calibrate.equalize import equalize
 from qcompress.calibrate.placement import Placement, place
 from qcompress.calibrate.probe import Probe, Prober
 from qcompress.calibrate.walk import Walk
-from qcompress.calibrate.weights import least_scales, outliers_of, weight_without_data
+from qcompress.calibrate.weights import least_scales, weight_without_data
+from qcompress.choices import Format
 from qcompress.data.dataset import Dataset, Feed
+from qcompress.mixing import with_switches
 from qcompress.model.graph import Model
-from qcompress.model.layers import Layer, end_layers
-from qcompress.plan import Plan, Planned, Use
+from qcompress.model.layers import Layer
+from qcompress.plan import Plan, Planned, Table, Use
 from qcompress.progress import Progress, track
-from qcompress.quantizers.outliers import BITS_AN_OUTLIER
-from qcompress.search.floors import least_bits
+from qcompress.search.hessian import top_eigenvalues
+from qcompress.search.menu import DISTORTION, Errors, Menu, profile_errors
+from qcompress.search.rounding_errors import rounding_errors
 from qcompress.search.sensitivity import cautious_ranks, sensitivities_of, shake_weights
-from qcompress.search.widths import Candidate, choose_widths
+from qcompress.search.widths import open_widths, usual_widths
 from qcompress.settings import Config, Settings
+from qcompress.train.losses import distillation
+from qcompress.verify.session import NamedSession
 
 PROBE_SAMPLES, PROBE_BATCH, PROBE_BYTES = 25, 8, 1 << 30
 SHAKEN_BATCHES = 4
+SURVEYED_SAMPLES = 128
 
 MAX_STREAM_BYTES = 1 << 30
 """Unless the user gives a number of samples, each of the walk's two networks keeps at most this much."""
@@ -38,29 +45,73 @@ class Job:
     synthetic: Sequence[Feed]
     """What the probe runs on where there is no data. No weight is regressed on it."""
     limit_memory: bool
+    original: NamedSession
+    format: Format
     config: Config
     seed: int
     progress: Progress
 
 
-@torch.no_grad()
-def make_plan(job: Job) -> Planned:
-    layers, data, (probe, feeds) = list(job.settings), job.data, _probe(job)
-    shaken = shake_weights(job.model, layers, feeds[:SHAKEN_BATCHES], job.seed)
-    # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
-    only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0].values())
-    equalize(job.model, job.settings, probe, realistic=data is not None or only_ids)
-    sensitivities = sensitivities_of(layers, probe, shaken)
-    settings = _with_widths(job, sensitivities)
-    placement = place(job.model.graph, settings, probe, has_data=data is not None)
-    if data is None:
-        plan = _fit_without_data(settings, placement, probe, job.progress)
-    else:
-        if job.limit_memory:
-            data = data.subset(slice(max(int(MAX_STREAM_BYTES / max(probe.sample_bytes, 1)), 1)))
-        plan = Walk(job.model, settings, placement, job.seed).run(data.feeds(), job.progress)
-    plan = msgspec.structs.replace(plan, sensitivities=sensitivities)
-    return Planned(plan, placement.reasons, len(data) if data else 0)
+class Planner:
+    @torch.no_grad()
+    def __init__(self, job: Job) -> None:
+        self._job, self._layers, self._data = job, list(job.settings), job.data
+        self._probe, feeds = _probe(job)
+        shaken = shake_weights(job.model, self._layers, feeds[:SHAKEN_BATCHES], job.seed)
+        # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
+        only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0].values())
+        equalize(job.model, job.settings, self._probe, realistic=job.data is not None or only_ids)
+        self._sensitivities = sensitivities_of(self._layers, self._probe, shaken)
+        self._ranks = self._sensitivities if job.data else cautious_ranks(self._layers, self._sensitivities)
+        if job.data and job.limit_memory:
+            self._data = job.data.subset(slice(max(int(MAX_STREAM_BYTES / max(self._probe.sample_bytes, 1)), 1)))
+
+    @torch.no_grad()
+    def plan(self, widths: Mapping[str, int] | None) -> Planned:
+        """`widths` is by weight. Without it, each layer has its settings' width, and sensitive ones a little more."""
+        job, data = self._job, self._data
+        widths = usual_widths(job.settings, job.config, self._sensitivities, self._ranks) if widths is None else widths
+        settings = {
+            layer: msgspec.structs.replace(chosen, bits=widths.get(layer.weight_name, chosen.bits))
+            for layer, chosen in job.settings.items()
+        }
+        placement = place(job.model.graph, settings, self._probe, has_data=data is not None)
+        tables: Mapping[str, dict[int, Table]] = {}
+        if data is None:
+            plan = _fit_without_data(settings, placement, self._probe, job.progress)
+        else:
+            walk = Walk(job.model, settings, placement, job.seed)
+            plan, tables = walk.run(data.feeds(), job.progress), walk.tables_by_width
+        plan = with_switches(plan, job.model.graph, [layer for layer in settings if settings[layer].widths], tables)
+        plan = msgspec.structs.replace(plan, sensitivities=self._sensitivities)
+        return Planned(plan, placement.reasons, len(data) if data else 0)
+
+    def menu(self) -> Menu:
+        settings = self._job.settings
+        options = {layer.weight_name: open_widths(layer, s) for layer, s in settings.items() if not s.pinned}
+        held = {layer.weight_name: chosen.bits for layer, chosen in settings.items() if chosen.pinned}
+        return Menu(self.errors(options), {layer.weight_name: layer.view.size for layer in settings}, held)
+
+    @torch.no_grad()
+    def errors(self, options: Mapping[str, Sequence[int]]) -> Errors:
+        """What each of these widths costs each weight, by the measure that the config names."""
+        job, config, data = self._job, self._job.config, self._data
+        layers = {layer.weight_name: layer for layer in self._layers if layer.weight_name in options}
+        errors = {name: {bits: self._ranks[name] * DISTORTION[bits] for bits in options[name]} for name in options}
+        if config.profile:
+            return profile_errors(config.profile, errors, {name: layer.view.size for name, layer in layers.items()})
+        if data is None or not options:
+            return errors
+        if config.sensitivity == "output":
+            feeds = data.subset(slice(SURVEYED_SAMPLES)).feeds()
+            measured = rounding_errors(job.model, job.settings, self._probe, feeds, job.progress)
+            return {name: {bits: measured.get(name, errors[name])[bits] for bits in options[name]} for name in options}
+        batch, loss = next(iter(data)), distillation(job.original, 1)
+        found = top_eigenvalues(job.model, list(layers.values()), batch, loss, job.progress)
+        if config.sensitivity == "paper":
+            return {name: {bits: -bits * found[name] for bits in options[name]} for name in options}
+        powers = {name: float(np.square(layer.matrices()).sum()) for name, layer in layers.items()}
+        return {n: {bits: found[n] * powers[n] * DISTORTION[bits] for bits in options[n]} for n in options}
 
 
 def _probe(job: Job) -> tuple[Probe, list[Feed]]:
@@ -82,33 +133,6 @@ def _probe(job: Job) -> tuple[Probe, list[Feed]]:
         feeds.append(rest.read(samples).feed)
         prober.add(feeds[-1], len(samples))
     return prober.result(), feeds
-
-
-def _with_widths(job: Job, sensitivities: Mapping[str, float]) -> dict[Layer, Settings]:
-    layers, extra_bits = list(job.settings), job.config.extra_bits
-    free = {layer.weight_name: (layer, s) for layer, s in job.settings.items() if extra_bits and not s.pinned}
-    ranks = sensitivities if job.data else cautious_ranks(layers, sensitivities)
-    ends = {layer.weight_name for layer in end_layers(layers)}
-    candidates = {}
-    for name, (layer, settings) in free.items():
-        # As in its paper, llt widens only the two ends.
-        is_fixed = job.config.whole_network if name in ends else settings.method == "llt"
-        least = settings.bits if is_fixed and name in ends else least_bits(layer, settings, sensitivities[name])
-        candidates[name] = Candidate(
-            layer.view.size,
-            settings.bits,
-            least,
-            sensitivities[name],
-            0 if is_fixed else ranks[name],
-            settings.stored_widths,
-        )
-    masks = (outliers_of(layer, settings) for layer, settings in free.values())
-    spent = BITS_AN_OUTLIER * sum(int(mask.sum()) for mask in masks if mask is not None)
-    widths = choose_widths(candidates, extra_bits, spent)
-    return {
-        layer: msgspec.structs.replace(settings, bits=widths.get(layer.weight_name, settings.bits))
-        for layer, settings in job.settings.items()
-    }
 
 
 def _fit_without_data(

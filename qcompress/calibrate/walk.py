@@ -34,7 +34,7 @@ from qcompress.progress import Progress, track
 from qcompress.quantizers.activation import choose_range, round_rows, round_to_range, row_peaks
 from qcompress.quantizers.curvature import measured_curvature, refit
 from qcompress.quantizers.fit import Problem
-from qcompress.quantizers.tables import code_counts, fit_table, look_up
+from qcompress.quantizers.tables import code_counts, fit_table, fit_tables, look_up
 from qcompress.settings import Settings
 
 Stream = list[dict[str, Value]]
@@ -53,6 +53,8 @@ class Walk:
         self._uses: dict[str, Use] = {}
         self._ranges: dict[str, Range] = {}
         self._tables: dict[str, Table] = {}
+        self.tables_by_width: dict[str, dict[int, Table]] = {}
+        """Of the switchable layers, which the walk runs at their top width."""
 
     def run(self, feeds: Iterable[Feed], progress: Progress) -> Plan:
         for feed in feeds:
@@ -121,13 +123,15 @@ class Walk:
         """Rounds a layer's input as only that layer sees it: row by row, or below 8 bits."""
         settings, kernel = self._settings[layer], self._placement.kernels.get(layer.key)
         narrow = None
-        if settings.table_bits:
+        if settings.narrows_input:
             batches = [values[name] for values in inputs]
             batches = [batch / row_peaks(batch) for batch in batches] if kernel == "dynamic" else batches
             source = ROW_RANGE if kernel == "dynamic" else self._ranges.get(name) or choose_range(batches)
             counts = np.sum([code_counts(batch, source) for batch in batches], 0)
-            table = self._tables[layer.key] = fit_table(counts, source, settings)
-            narrow = partial(look_up, table=table)
+            self.tables_by_width[layer.key] = fit_tables(counts, source, settings)
+            if settings.table_bits:
+                table = self._tables[layer.key] = fit_table(counts, source, settings)
+                narrow = partial(look_up, table=table)
         for values in inputs:
             if kernel == "dynamic":
                 values[name] = round_rows(values[name], narrow)

@@ -45,7 +45,7 @@ def zeros_of(layer: Layer, settings: Settings) -> Tensor | None:
 def outliers_of(layer: Layer, settings: Settings) -> Tensor | None:
     """The papers' plain quantizers have none."""
     is_plain = settings.rounding == "nearest" or settings.scales == "layer" or settings.stored_widths
-    if is_plain or settings.bits > MAX_BITS or settings.prune:
+    if is_plain or settings.bits > MAX_BITS or settings.prune or settings.widths:
         return None
     matrices = layer.matrices()
     return None if is_pruned(matrices) else find_outliers(torch.from_numpy(matrices))
@@ -63,7 +63,8 @@ def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
         outliers = Outliers(places.astype(np.int32), levels.round().astype(np.int16))
     blocks = None if fit.block_factors is None else Blocks(settings.group_size, fit.block_factors.char().numpy())
     grid = Grid(fit.codebook.levels.astype(np.int8), scales.flatten().numpy(), squeeze, blocks)
-    return Weight(view, fit.codebook.method, codes, {settings.bits: grid}, outliers)
+    narrower = {bits: Grid(levels, steps.flatten().numpy()) for bits, (levels, steps) in fit.narrower.items()}
+    return Weight(view, fit.codebook.method, codes, narrower | {settings.bits: grid}, outliers)
 
 
 def weight_without_data(layer: Layer, settings: Settings, min_scales: Tensor | None, source: Channels | None) -> Weight:

@@ -10,6 +10,7 @@ from qcompress.cli.options import PATH
 @click.command()
 @click.argument("files", type=PATH, nargs=-1, required=True)
 @click.option("--data", type=PATH, help="Its first samples are the input.  [default: made-up values]")
+@options.widths
 @click.option("--threads", type=int, metavar="N", help="[default: onnxruntime's, one a core]")
 @click.option("--seconds", type=float, default=1, metavar="S", help="How long each file runs.  [default: 1]")
 @options.provider

@@ -12,6 +12,7 @@ from qcompress.cli.options import GATE_MISSED, PATH, one_of
 @click.argument("reference", type=PATH)
 @click.argument("candidate", type=PATH)
 @click.option("--data", type=PATH, required=True, help="Samples to run both files on, with labels for a task metric.")
+@options.widths
 @click.option(
     "--metric",
     metavar="NAME",

@@ -11,6 +11,8 @@ from qcompress.cli.options import PATH
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: SOURCE's name, with .onnx]")
 @options.file_format("packed", "packed")
+@options.widths
+@click.option("--avg-bits", type=float, metavar="X", help="Or the best widths with at most this average over weights.")
 @options.pytorch
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:

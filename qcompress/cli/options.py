@@ -20,6 +20,7 @@ def one_of(literal: Any) -> click.Choice[Any]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+widths = click.option("--bits", metavar="N|N,N,...", help="For a Bit-Mixer model: one width, or one for each layer.")
 provider = click.option("--provider", type=one_of(Device), default="cpu", help="Where onnxruntime runs the models.")
 
 

@@ -12,14 +12,19 @@ from qcompress.cli.options import GATE_MISSED, PATH, one_of
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, help="The ONNX file to write.  [default: as in model.wq4.onnx]")
 @click.option("--method", type=one_of(Method), help="How levels are chosen.  [default: auto, the best a layer]")
-@click.option("--bits", type=click.IntRange(1, 8), help="Bits a weight.  [default: 4]")
+@click.option("--bits", metavar="N|N,N,...", help="Bits a weight, from 1 to 8.  [default: 4; for bitmixer 2,3,4]")
+@click.option("--avg-bits", type=float, metavar="X", help="Or choose each layer's, for this average over weights.")
+@click.option("--max-size", metavar="SIZE", help="Or for the best file within a size, as in 5MB.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="Or for the smallest file that loses no more.")
 @click.option("--act-bits", type=one_of(ActBits), help="Activations.  [default: auto, 8 where faster and harmless]")
 @click.option("--data", type=PATH, help="Samples to calibrate on. They make the model faster and more accurate.")
 @click.option("--eval-data", type=PATH, help="Samples to measure the result on.  [default: held out from --data]")
 @click.option("--samples", type=int, metavar="N", help="How many samples calibrate.  [default: up to 512]")
 @click.option("--rounding", type=one_of(Rounding), help="How weights take levels.  [default: feedback]")
 @click.option("--prune", type=float, metavar="FRACTION", help="First set this share of each layer's weights to zero.")
-@click.option("--epochs", type=int, metavar="E", help="Passes of fine-tuning over --data.  [default: 0; a few for llt]")
+@click.option(
+    "--epochs", type=int, metavar="E", help="Passes of fine-tuning over --data.  [default: 0, or a few to learn]"
+)
 @click.option("--augment", is_flag=True, help="Shift and mirror pictures, or jitter point clouds, in training.")
 @click.option("--loss", type=one_of(Loss), default="distill", help="Learn from the float model, or from labels.")
 @click.option("--device", type=one_of(Device), default="cpu", help="Where torch trains.")
@@ -27,6 +32,7 @@ from qcompress.cli.options import GATE_MISSED, PATH, one_of
 @options.file_format(None, "packed, or float on cuda")
 @options.provider
 @click.option("--config", type=PATH, help="A TOML file of settings by layer name or operator type.")
+@click.option("--html", type=PATH, help="Write the summary as a page, with a chart of the candidates tried.")
 @click.option("--seed", type=int, default=0, metavar="N", help="The same seed gives the same bytes.")
 @options.data_reading
 @options.pytorch
@@ -43,5 +49,5 @@ def quantize(as_json: bool, **arguments: Any) -> None:
     with render.progress_display() as progress:
         summary = qcompress.quantize(**arguments, progress=progress)
     render.show(summary, summary_parts, as_json)
-    if summary.comparison and summary.comparison.not_finite:
+    if not summary.passed:
         raise click.exceptions.Exit(GATE_MISSED)

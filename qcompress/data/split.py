@@ -14,7 +14,7 @@ DEFAULT_SAMPLES = 512
 HELD_OUT_SHARE = 8
 """One sample in this many measures the result, where the user sets none aside."""
 
-MAX_HELD_OUT = 256
+MAX_HELD_OUT, MAX_JUDGED = 256, 4096
 VALIDATION_SHARE, MAX_VALIDATION = 12, 512
 LEAST_TRAINING_BATCH = 16
 
@@ -36,15 +36,22 @@ def split_data(
     samples: int | None,
     seed: int,
     trains: bool = False,
+    judges: bool = False,
 ) -> Split:
-    """Calibration samples are drawn across the whole set, and never measure the result."""
+    """Calibration samples are drawn across the whole set, and never measure the result.
+
+    A run that `judges` its candidates by their accuracy holds many more out, as a point is a hundredth of them.
+    """
     evaluation = None if eval_data is None else open_dataset(eval_data, inputs, options)
     if data is None:
         return Split(None, evaluation)
-    whole = open_dataset(data, inputs, options, None if trains else (samples or DEFAULT_SAMPLES) + MAX_HELD_OUT)
-    split = (_for_training if trains else _for_calibration)(
-        whole.subset(np.random.default_rng(seed).permutation(len(whole))), evaluation, samples
-    )
+    needed = (samples or DEFAULT_SAMPLES) + (MAX_JUDGED if judges else MAX_HELD_OUT)
+    whole = open_dataset(data, inputs, options, None if trains else needed)
+    whole = whole.subset(np.random.default_rng(seed).permutation(len(whole)))
+    if judges and evaluation is None and len(whole) > 1:
+        count = min(max(len(whole) // (4 if trains else 2), 1), MAX_JUDGED)
+        evaluation, whole = whole.subset(slice(count)), whole.subset(slice(count, None))
+    split = (_for_training if trains else _for_calibration)(whole, evaluation, samples)
     assert split.calibration
     _check_varied(split.calibration)
     return split

@@ -19,8 +19,8 @@ from qcompress.model.load import MAX_MODEL_BYTES
 from qcompress.plan import Array, Plan
 
 MAGIC = b"\x89QCZ"
-VERSION = 2
-"""Version 2 only added fields. A release that lacks them would misread the archive, and must refuse it."""
+VERSION = 3
+"""Each version only added fields. A release that lacks them would misread the archive, and must refuse it."""
 
 _HEADER = struct.Struct("<4sI32s")
 

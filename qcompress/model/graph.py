@@ -148,6 +148,12 @@ def values_of(tensor: gs.Constant) -> Array:
     return values
 
 
+def bias_of(node: gs.Node) -> Array:
+    """Of a linear layer: one value, or one a channel."""
+    bias = optional_input(node, 2)
+    return np.zeros(1, np.float32) if bias is None else values_of(bias)
+
+
 def output_names(graph: gs.Graph) -> set[str]:
     return {tensor.name for scope in all_graphs(graph) for tensor in scope.outputs}
 

@@ -2,25 +2,53 @@
 
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import msgspec
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from qcompress.plan import Weight
+from qcompress.errors import UserError
+from qcompress.plan import Mixer, Weight
 
-_LEVELS = re.compile(r"(wq|kmeans|uniform|llt)([1-8])\.q[0-9a-f]+")
+_LEVELS = re.compile(r"(wq|kmeans|uniform|llt|bitmixer)([1-8])\.q[0-9a-f]+")
 _RESCALED = "qcompress.rescaled"
+_SWITCHABLE = "qcompress.bitmixer"
+
+WIDTHS_INPUT = "bits"
 
 
-def marked(levels: gs.Tensor, weight: Weight) -> gs.Tensor:
+class Switchable(msgspec.Struct, frozen=True):
+    """What a caller needs to know of the `bits` input."""
+
+    widths: tuple[int, ...]
+    layers: tuple[str, ...]
+    presets: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, mixer: Mixer, names: Mapping[str, str]) -> "Switchable":
+        """A layer whose key `names` lacks goes by that key."""
+        return cls(mixer.widths, tuple(names.get(key) or key for key in mixer.switches), mixer.presets)
+
+
+def marked(levels: gs.Tensor, weight: Weight, bits: int | None = None) -> gs.Tensor:
     """Put a weight's method and width into the name of the tensor that holds its levels."""
-    levels.name = f"{weight.method}{weight.bits}.{levels.name}"
+    levels.name = f"{weight.method}{bits or weight.bits}.{levels.name}"
     return levels
 
 
 def mark_of(tensor: gs.Tensor) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if (match := _LEVELS.fullmatch(tensor.name)) else None
+
+
+def narrowed_name(name: str, bits: int) -> str:
+    """For uint8 codes that take fewer values than they could."""
+    return f"a{bits}.{name}"
+
+
+def narrowed_bits(tensor: gs.Tensor) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"a([1-7])\.q[0-9a-f]+", tensor.name)) else None
 
 
 def mark_rescaled(header: onnx.ModelProto, names: Sequence[str]) -> None:
@@ -35,6 +63,25 @@ def mark_rescaled(header: onnx.ModelProto, names: Sequence[str]) -> None:
 def rescaled_test(header: onnx.ModelProto) -> Callable[[str], bool]:
     digests = {word for entry in header.graph.metadata_props if entry.key == _RESCALED for word in entry.value.split()}
     return lambda name: _digest(name) in digests
+
+
+def mark_switchable(header: onnx.ModelProto, mixer: Mixer, names: Mapping[str, str]) -> None:
+    """Declares the `bits` input, with the top width as its default."""
+    default = np.full(len(mixer.switches), mixer.widths[-1], np.int64)
+    header.graph.initializer.append(onnx.numpy_helper.from_array(default, WIDTHS_INPUT))
+    header.graph.input.append(onnx.helper.make_tensor_value_info(WIDTHS_INPUT, onnx.TensorProto.INT64, default.shape))
+    described = msgspec.json.encode(Switchable.of(mixer, names))
+    header.metadata_props.add(key=_SWITCHABLE, value=described.decode())
+
+
+def switchable_of(proto: onnx.ModelProto, name: str) -> Switchable | None:
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    if all(value.name != WIDTHS_INPUT for value in proto.graph.input):
+        return None
+    try:
+        return msgspec.json.decode(metadata[_SWITCHABLE], type=Switchable) if _SWITCHABLE in metadata else None
+    except msgspec.DecodeError:
+        raise UserError(f"{name} has damaged {_SWITCHABLE} metadata. Export it from its archive again.") from None
 
 
 def _digest(name: str) -> str:

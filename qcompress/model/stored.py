@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from qcompress.model.fixed import FixedPart, ancestors
 from qcompress.model.graph import all_nodes, import_model, node_key, values_of
 from qcompress.model.layers import NOTABLE_SIZE, find_layers
-from qcompress.model.marks import mark_of
+from qcompress.model.marks import mark_of, narrowed_bits
 from qcompress.passes.prepare.lift_constants import lift_constants
 from qcompress.plan import Array
 
@@ -156,6 +156,8 @@ def _encoding(
 
 
 def _input_bits(found: _Found, source: gs.Tensor | None) -> int:
+    if source is not None and (bits := narrowed_bits(_behind(source, (*_MOVES, "Clip")))):
+        return bits
     is_rounded = source is not None and any(node.op == "DequantizeLinear" for node in source.inputs)
     if is_rounded or (found.is_integer and found.node.op != "MatMulNBits"):
         return 8
@@ -178,8 +180,13 @@ def _unpacked(packed: Array, bits: int, attrs: dict[str, int]) -> Array:
     return rows[:, : attrs["K"]].T if "K" in attrs else rows
 
 
-def _input_table(tensor: gs.Tensor) -> Array | None:
-    while tensor.inputs and tensor.inputs[0].op in _MOVES:
+def _behind(tensor: gs.Tensor, ops: tuple[str, ...]) -> gs.Tensor:
+    while tensor.inputs and tensor.inputs[0].op in ops:
         tensor = tensor.inputs[0].inputs[0]
+    return tensor
+
+
+def _input_table(source: gs.Tensor) -> Array | None:
+    tensor = _behind(source, _MOVES)
     table = tensor.inputs[0].inputs[0] if tensor.inputs and tensor.inputs[0].op == "GatherElements" else None
     return values_of(table) if isinstance(table, gs.Constant) and tuple(table.shape) == (256,) else None

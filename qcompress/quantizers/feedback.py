@@ -72,12 +72,35 @@ def round_evenly(weights: Tensor, steps: Tensor, low: int, high: int, curvature:
     rounded = torch.empty_like(weights)
     for block in curvature:
         exact, own = (block.take(values).mT.contiguous() for values in (weights, steps))
-        block.put(rounded, _round_block(exact, block.lower, snap, partial(_strip_of, own))[0].mT)
+        block.put(rounded, _round_block(exact, block.lower, snap, partial(_strip_of, [own]))[0].mT)
     return rounded
 
 
-def _strip_of(values: Tensor, strip: slice) -> tuple[Tensor]:
-    return (values[:, strip],)
+def round_jointly(values: Tensor, levels: Tensor, shares: Tensor, curvature: Curvature, zeros: Tensor | None) -> Tensor:
+    """The codes that serve several widths at once, whose `levels` are `[widths, codes]` with the finest last.
+
+    Each width carries its own errors on, and a code is chosen by their squares, weighted with `shares`.
+    """
+    (groups, rows, _), widths = values.shape, len(levels)
+    slopes, heights = -2 * shares[:, None] * levels, shares @ levels.square()
+    by_code, zero_code = levels.T.contiguous(), int(levels[-1].abs().argmin())
+
+    def snap(aim: Tensor, *held: Tensor) -> Tensor:
+        codes = torch.addmm(heights, aim.reshape(-1, widths), slopes).argmin(1)
+        return by_code[codes.masked_fill_(held[0].flatten(), zero_code) if held else codes].view_as(aim)
+
+    rounded = torch.empty_like(values)
+    for block in curvature:
+        exact = block.take(values).mT.repeat_interleave(widths, 2)
+        details = partial(_strip_of, [] if zeros is None else [block.take(zeros).mT])
+        block.put(
+            rounded, _round_block(exact, block.lower, snap, details)[0].view(groups, -1, rows, widths)[..., -1].mT
+        )
+    return nearest_codes(rounded, levels[-1])
+
+
+def _strip_of(parts: Sequence[Tensor], strip: slice) -> tuple[Tensor, ...]:
+    return tuple(part[:, strip] for part in parts)
 
 
 def _snapper(

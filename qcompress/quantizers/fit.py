@@ -1,6 +1,6 @@
 """Quantizes one layer's matrices: levels, then scales, then rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from qcompress.plan import Array
 from qcompress.quantizers.blocks import block_scales
 from qcompress.quantizers.codebook import Codebook, integer_codebook, on_integers
 from qcompress.quantizers.curvature import Curvature, importance
-from qcompress.quantizers.feedback import Exceptions, round_evenly, round_with_feedback
+from qcompress.quantizers.feedback import Exceptions, round_evenly, round_jointly, round_with_feedback
 from qcompress.quantizers.kmeans import kmeans_levels
 from qcompress.quantizers.llt import weight_levels
+from qcompress.quantizers.nesting import Nesting
 from qcompress.quantizers.scales import RowHistograms, nearest_codes
 from qcompress.quantizers.uniform import uniform_codebooks
 from qcompress.quantizers.wq import wq_quantizer
@@ -25,6 +26,12 @@ STRETCHES = (0.92, 1.0, 1.08, 1.17, 1.28)
 NUDGES = (0.94, 1.0, 1.06)
 TRIAL_ROWS = 48
 MAX_CLUSTERED = 1 << 17
+
+WIDER_SHARE = 2.0
+"""In choosing a Bit-Mixer code, each further bit makes a width's error count this many times more."""
+
+NESTED_ROOM = 4
+"""A lower width's bias may be counted in finer steps than the top one's, and must still fit int32."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,15 @@ class Fit:
     codes: Tensor
     scales: Tensor
     block_factors: Tensor | None = None
+    narrower: dict[int, tuple[Array, Tensor]] = field(default_factory=dict)
+    """The levels and scales of each lower width that reads the same codes."""
 
 
 def fit_layer(problem: Problem, settings: Settings) -> Fit:
     if settings.grouped:
         return _fit_blocks(problem, settings)
+    if settings.widths:
+        return _fit_nested(problem, settings)
     zeros, outliers = problem.exceptions.zeros, problem.exceptions.outliers
     held = zeros if outliers is None else outliers
     weights = problem.weights if held is None else problem.weights * ~held
@@ -66,14 +77,33 @@ def fit_layer(problem: Problem, settings: Settings) -> Fit:
     else:
         survivors = normalized[~zeros.numpy()][None]
         codebooks = [with_zero(b, settings.bits) for b in _codebooks(_live_sample(survivors), settings, problem.limit)]
-    costs = torch.ones(1, 1, 1) if problem.curvature is None else importance(problem.curvature)
-    histograms = RowHistograms(_rows(weights, settings), _rows(costs.expand_as(weights), settings))
+    histograms = _histograms(weights, problem.curvature, settings)
     scales = [histograms.best_scales(_levels(book)).expand(weights.shape[:2]) for book in codebooks]
     trials = list(zip(codebooks, scales, strict=True))
     if problem.curvature is None:
         fits = (_round_nearest(weights, book, scale.maximum(problem.min_scales)) for book, scale in trials)
         return min(fits, key=lambda fit: float((weights - _values(fit)).square().sum()))
     return _round_best(problem, problem.curvature, trials, settings)
+
+
+def errors_by_width(problem: Problem, settings: Settings, gains: Tensor) -> Tensor:
+    """The squared output error at 1 to 8 bits, with each row's times its gain. Some rows stand for all."""
+    assert problem.curvature
+    weights, some = problem.weights, _trial_rows(problem.weights)
+    held = problem.exceptions.zeros if problem.exceptions.outliers is None else problem.exceptions.outliers
+    histograms = _histograms(weights if held is None else weights * ~held, problem.curvature, settings)
+    books = [_levels(uniform_codebooks(bits, problem.limit)[0]) for bits in range(1, 9)]
+    scales = torch.stack([histograms.best_scales(book).expand(weights.shape[:2]) for book in books], 1) * STRETCHES[2]
+    scales = scales.maximum(problem.min_scales[:, None])
+    exceptions = problem.exceptions.of_rows(some)
+    errors = round_with_feedback(weights[:, some], scales[:, :, some], books, problem.curvature, exceptions)[1]
+    # A row's error follows its scale, which is known for every row, as is its gain.
+    for_a_unit = errors.sum((0, 2)) / scales[:, :, some].square().sum((0, 2)).clamp(min=1e-35)
+    return for_a_unit * (scales**2 * gains[:, None]).sum((0, 2))
+
+
+def _trial_rows(weights: Tensor) -> slice:
+    return slice(None, None, -(-weights.shape[1] // TRIAL_ROWS))
 
 
 def _fit_blocks(problem: Problem, settings: Settings) -> Fit:
@@ -86,6 +116,33 @@ def _fit_blocks(problem: Problem, settings: Settings) -> Fit:
         live = round_evenly(weights, steps if zeros is None else steps * ~zeros, -half, half - 1, problem.curvature)
     codes = (live / steps).round_().clamp_(-half, half - 1).add_(half)
     return Fit(Codebook("uniform", np.arange(-half, half)), codes, scales, factors)
+
+
+def _fit_nested(problem: Problem, settings: Settings) -> Fit:
+    zeros, top = problem.exceptions.zeros, settings.bits
+    nesting, weights = Nesting.of(settings, zeros is not None), problem.weights
+    live, (levels, unit) = weights if zeros is None else weights * ~zeros, nesting.levels(top, 1)
+    scales = _histograms(live, problem.curvature, settings).best_scales(torch.from_numpy(levels).float())
+    steps = scales.expand(weights.shape[:2]).maximum(problem.min_scales * NESTED_ROOM) / unit
+    codes = (nesting.codes(live / steps[..., None]) - nesting.bounds(top)[0]).long()
+    counts = codes.flatten().bincount(minlength=len(levels)).float()
+    grids = {bits: nesting.levels(bits, nesting.best_ratio(counts, bits)) for bits, _ in settings.widths}
+    values = torch.tensor(np.array([levels * unit for levels, unit in grids.values()]), dtype=torch.float32)
+    # The levels of bit planes are fixed, but each width's scale is free.
+    gains = torch.ones(len(values)) if nesting.learns_ratios else (values * values[-1]) @ counts / (values**2 @ counts)
+    gains = gains.nan_to_num(1).clamp(min=0.1)
+    if problem.curvature is not None:
+        shares = torch.tensor([WIDER_SHARE ** (bits - top) for bits in grids])
+        codes = round_jointly(weights / steps[..., None], values * gains[:, None], shares, problem.curvature, zeros)
+    fitted = {
+        bits: (levels, steps * unit * gain) for (bits, (levels, unit)), gain in zip(grids.items(), gains, strict=True)
+    }
+    return Fit(Codebook("bitmixer", levels), codes, fitted.pop(top)[1], narrower=fitted)
+
+
+def _histograms(weights: Tensor, curvature: Curvature | None, settings: Settings) -> RowHistograms:
+    costs = torch.ones(1, 1, 1) if curvature is None else importance(curvature)
+    return RowHistograms(_rows(weights, settings), _rows(costs.expand_as(weights), settings))
 
 
 def _rows(matrices: Tensor, settings: Settings) -> Tensor:
@@ -146,8 +203,7 @@ def _round_best(
     problem: Problem, curvature: Curvature, trials: list[tuple[Codebook, Tensor]], settings: Settings
 ) -> Fit:
     """Try every codebook and stretch on some rows, and round all rows with the winner."""
-    weights = problem.weights
-    some = slice(None, None, -(-weights.shape[1] // TRIAL_ROWS))
+    weights, some = problem.weights, _trial_rows(problem.weights)
     books = [book for book, _ in trials for _ in STRETCHES]
     scales = torch.stack([scale * stretch for _, scale in trials for stretch in STRETCHES], 1)
     scales = scales.maximum(problem.min_scales[:, None])

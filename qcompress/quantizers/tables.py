@@ -2,18 +2,19 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from qcompress.plan import Array, Range, Table
+from qcompress.plan import CODES, Array, Range, Table
 from qcompress.quantizers.activation import CLIPPING_COST
 from qcompress.quantizers.kmeans import kmeans_levels
 from qcompress.quantizers.llt import Ladder
 from qcompress.quantizers.logarithmic import search_logarithmic
 from qcompress.settings import Settings
 
-CODES = np.arange(256)
 _REACHES = np.geomspace(1, 0.02, 64)
 _MOST_ZEROS = 17
+_SIGNS = Ladder(-0.5, 0.5)
 
 
 def codes_of(values: Tensor, grid: Range) -> Tensor:
@@ -39,17 +40,21 @@ def look_up(values: Tensor, table: Table) -> Tensor:
     return gather(torch.from_numpy(table.values()).to(values), codes_of(values, table.source))
 
 
+def fit_tables(counts: Array, source: Range, settings: Settings) -> dict[int, Table]:
+    """Of a switchable layer, by its weight's width."""
+    narrow = {bits: act_bits for bits, act_bits in settings.widths if act_bits < 8}
+    return {bits: fit_table(counts, source, replace(settings, act_bits=width)) for bits, width in narrow.items()}
+
+
 def fit_table(counts: Array, source: Range, settings: Settings) -> Table:
     """`counts` says how often each code of `source` occurs."""
     bits, values = settings.table_bits or 8, source.values(CODES).astype(np.float64)
     if not counts[values != 0].any():
         counts = np.ones_like(counts)  # An input that was silent here may not be so later.
-    if settings.method in ("uniform", "llt"):
-        mirrored = settings.method == "llt" and settings.llt_levels == "mirrored"
-        ladder, step = _best_ladder(values, counts, bits, mirrored)
-        return ladder_table(
-            settings.method, bits, source, np.round(values / step).clip(ladder.low, ladder.high), ladder, step
-        )
+    if settings.method in ("uniform", "llt", "bitmixer"):
+        ladder, step = _best_ladder(values, counts, bits, _is_mirrored(settings))
+        levels = np.where(values < 0, -1, 1) if ladder == _SIGNS else np.round(values / step)
+        return ladder_table(settings.method, bits, source, levels.clip(ladder.low, ladder.high), ladder, step)
     if settings.method == "wq":
         method, outputs = "wq", _logarithmic(values, counts, bits, settings.wq_step == "error")
     else:
@@ -62,24 +67,45 @@ def fit_table(counts: Array, source: Range, settings: Settings) -> Table:
 
 
 def ladder_table(method: str, bits: int, source: Range, levels: Array, ladder: Ladder, step: float) -> Table:
-    """Levels spread over uint8, as an int8 layer's bias is counted in its input's steps, and they would be coarse."""
-    stride = 255 // round(ladder.high - ladder.low)
-    output = Range(float(np.float32(step / stride)), round(-ladder.low * stride))
+    """Levels spread over uint8, as an int8 layer's bias is counted in its input's steps, and they would be coarse.
+
+    Bit-Mixer spreads its weights instead. Its levels lie side by side at the top, where saturation clips them for free.
+    """
+    if method == "bitmixer":
+        stride = 2 if ladder == _SIGNS else 1
+        zero = round(255 - ladder.high * stride)
+    else:
+        stride = 255 // round(ladder.high - ladder.low)
+        zero = round(-ladder.low * stride)
+    output = Range(float(np.float32(step / stride)), zero)
     return Table(method, bits, source, (levels * stride + output.zero).astype(np.uint8), output)
 
 
 def ladder_of(table: Table, settings: Settings) -> tuple[Ladder, float]:
     """The reverse of `ladder_table`: the ladder, and the size of its step."""
-    mirrored = settings.llt_levels == "mirrored" and table.output.zero > 0
+    if table.method == "bitmixer":
+        high, steps = 255 - table.output.zero, (1 << table.bits) - 1
+        if table.bits == 1 and table.entries[0] < table.output.zero:
+            return _SIGNS, 2 * table.output.scale
+        return Ladder(-high if _is_mirrored(settings) and high < steps else high - steps, high), table.output.scale
+    mirrored = _is_mirrored(settings) and table.output.zero > 0
     steps = (1 << table.bits) - 1 - mirrored
     low = -table.output.zero // (255 // steps)
     return Ladder(low, low + steps, mirrored), table.output.scale * (255 // steps)
+
+
+def _is_mirrored(settings: Settings) -> bool:
+    if settings.method == "bitmixer":
+        return settings.mixer_codes not in ("planes", "asymmetric")
+    return settings.method == "llt" and settings.llt_levels == "mirrored"
 
 
 def _best_ladder(values: Array, counts: Array, bits: int, mirrored: bool) -> tuple[Ladder, float]:
     steps = (1 << bits) - 1
     if not counts[values < 0].any():
         ladders = [Ladder(0, steps)]
+    elif bits == 1:
+        ladders = [_SIGNS]
     elif mirrored:
         ladders = [Ladder(-(steps // 2), steps // 2, mirrored)]
     else:
@@ -89,7 +115,8 @@ def _best_ladder(values: Array, counts: Array, bits: int, mirrored: bool) -> tup
         sizes = _REACHES[:, None] * np.abs(values[counts > 0]).max() / max(-ladder.low, ladder.high)
         places = values / sizes
         kept = places.clip(ladder.low, ladder.high)
-        errors = ((np.square(kept - kept.round()) + CLIPPING_COST * np.square(places - kept)) * sizes**2) @ counts
+        misses = (kept - ladder.low + 0.5) % 1 - 0.5
+        errors = ((np.square(misses) + CLIPPING_COST * np.square(places - kept)) * sizes**2) @ counts
         found.append((errors.min(), ladder, float(sizes[errors.argmin(), 0])))
     return min(found, key=lambda trial: trial[0])[1:]
 

@@ -15,6 +15,7 @@ from qcompress.errors import printable
 from qcompress.model.layers import Layer
 from qcompress.model.stored import Stored
 from qcompress.plan import Array
+from qcompress.search.budget import Tried
 from qcompress.verify.blame import Blame
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#cbd5e1"
@@ -49,6 +50,24 @@ def size_chart(layers: Sequence[Stored]) -> str:
     axes = _along_network([layer.name for layer in layers], "kB")
     axes.bar(range(len(layers)), [layer.values.size * 4 / 1000 for layer in layers], color=_GREY, label="As float32")
     axes.bar(range(len(layers)), [sum(layer.parts.values()) / 1000 for layer in layers], color=_BLUE, label="As stored")
+    axes.figure.legend(loc="outside upper right", ncols=2)
+    return _uri(axes)
+
+
+def candidate_chart(candidates: Sequence[Tried]) -> str | None:
+    """Size against the leading metric, where that was measured."""
+    if not (scored := [(tried, tried.score) for tried in candidates if tried.score]):
+        return None
+    lead = scored[0][1]
+    axes = Figure(figsize=(11, 4), layout="constrained").add_subplot(xlabel="File, kB", ylabel=lead.name, ymargin=0.15)
+    axes.plot([tried.bytes / 1000 for tried, _ in scored], [score.candidate for _, score in scored], "o-", color=_BLUE)
+    if lead.reference is not None:
+        axes.axhline(lead.reference, color=_GREY, linestyle="--", label="The float model")
+    for tried, score in scored:
+        point = tried.bytes / 1000, score.candidate
+        axes.annotate(f"{tried.average_bits:.2f} bits", point, (0, -14), textcoords="offset points", ha="center")
+        if tried.chosen:
+            axes.plot(*point, "o", color=_ORANGE, markersize=10, label="Written")
     axes.figure.legend(loc="outside upper right", ncols=2)
     return _uri(axes)
 

@@ -9,24 +9,25 @@ import matplotlib
 from qcompress.errors import printable
 from qcompress.plan import Array
 from qcompress.reports import charts
-from qcompress.reports.rows import Grid, Listing, diff_parts
+from qcompress.reports.rows import Grid, Listing, Part, diff_parts, summary_parts
 from qcompress.verify.layers import Study
+from qcompress.verify.summary import Summary
 from qcompress.verify.verdict import Diff
 
 
-def html_report(result: Diff, study: Study, pictures: Sequence[Array | None]) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["printable"] = printable
-    template = environment.from_string(files("qcompress.reports").joinpath("report.html").read_text("utf-8"))
-    parts, stored = list(diff_parts(result)), [layer for layer, _ in study.stored]
+def summary_report(summary: Summary) -> str:
     with matplotlib.rc_context(charts.STYLE):
-        return template.render(
-            result=result,
-            rows=[part for part in parts if isinstance(part, tuple)],
-            grids=[part for part in parts if isinstance(part, Grid)],
-            listings=[part for part in parts if isinstance(part, Listing)],
+        chart = charts.candidate_chart(summary.candidates)
+    return _page(summary.passed, summary.output, list(summary_parts(summary)), candidate_chart=chart)
+
+
+def html_report(result: Diff, study: Study, pictures: Sequence[Array | None]) -> str:
+    stored = [layer for layer, _ in study.stored]
+    with matplotlib.rc_context(charts.STYLE):
+        return _page(
+            result.passed,
+            f"{result.candidate} against {result.reference}",
+            list(diff_parts(result)),
             error_chart=result.layers and charts.error_chart(result.layers),
             size_chart=stored and charts.size_chart(stored),
             weights=[(layer, charts.weight_chart(layer, original)) for layer, original in study.stored],
@@ -36,3 +37,17 @@ def html_report(result: Diff, study: Study, pictures: Sequence[Array | None]) ->
                 for sample, picture in zip(result.comparison.changed, pictures, strict=True)
             ],
         )
+
+
+def _page(passed: bool, title: str, parts: Sequence[Part], **figures: object) -> str:
+    """The template leaves out the sections whose figures are not given."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    return environment.from_string(files("qcompress.reports").joinpath("report.html").read_text("utf-8")).render(
+        verdict="Passed" if passed else "Failed",
+        title=title,
+        rows=[part for part in parts if isinstance(part, tuple)],
+        grids=[part for part in parts if isinstance(part, Grid)],
+        listings=[part for part in parts if isinstance(part, Listing)],
+        **figures,
+    )

@@ -11,6 +11,7 @@ from qcompress.errors import listed, printable
 
 if TYPE_CHECKING:
     from qcompress.metrics.paired import Score
+    from qcompress.model.marks import Switchable
     from qcompress.verbs.bench import Benchmark
     from qcompress.verbs.export import Exported
     from qcompress.verbs.inspect import Inspection
@@ -65,16 +66,40 @@ def summary_parts(summary: "Summary") -> Iterator[Part]:
     if summary.comparison:
         yield from _comparison_rows(summary.comparison)
         yield from fault_rows(summary.comparison, "Differs")
+    yield from _switch_rows(summary.switchable)
+    if summary.budget:
+        yield "Passed" if summary.budget.passed else "Failed", gate_text(summary.budget)
     by_reason = defaultdict(list)
     for left in summary.left_in_float:
         by_reason[left.part, left.reason].append(left.name)
     for (part, reason), names in by_reason.items():
         yield "In float", f"the {part} of {listed(names, 3)}: {reason}"
     yield from (("Note", note) for note in summary.notes)
+    if len(summary.candidates) > 1:
+        rows = [
+            (
+                _score_text(tried.score) if tried.score else "",
+                f"{tried.average_bits:.2f}",
+                f"{tried.bytes:,}",
+                "written" * tried.chosen,
+            )
+            for tried in summary.candidates
+        ]
+        yield Grid("The candidates tried", ("On the search's samples", "Bits", "Bytes", ""), rows)
+
+
+def _switch_rows(switchable: "Switchable | None") -> Iterator[Row]:
+    if switchable:
+        widths, count = ", ".join(map(str, switchable.widths)), len(switchable.layers)
+        yield "Switchable", f"{count} layers take {widths} bits from the input `bits`; the figures are for the widest"
+        for average, preset in switchable.presets.items():
+            yield "Preset", f"within {average} bits a weight: --bits {','.join(map(str, preset))}"
 
 
 def export_parts(exported: "Exported") -> Iterator[Part]:
     yield "Wrote", f"{exported.output} ({decimal(exported.output_bytes)})"
+    if exported.widths:
+        yield "Widths", ",".join(map(str, exported.widths))
     yield from (("Note", note) for note in exported.notes)
 
 
@@ -179,6 +204,9 @@ def inspection_parts(found: "Inspection") -> Iterator[Part]:
     sizes = f"{decimal(weights.float_bytes)} as float32, {decimal(weights.bytes)} as stored"
     sizes += f", {decimal(weights.coded_bytes)} entropy-coded"
     yield "Weights", f"{weights.parameters:,} at {weights.average_bits:.2f} bits: {sizes}"
+    yield from _switch_rows(found.switchable)
+    if found.switchable:
+        yield "Order", ", ".join(found.switchable.layers)
     if inputs := found.activations:
         sizes = f"{decimal(inputs.float_bytes)} as float32, {decimal(inputs.bytes)} at their widths"
         yield "Activations", f"{inputs.values:,} at the layers' inputs: {sizes}, for {_shapes(inputs.input_shapes)}"

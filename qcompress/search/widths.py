@@ -4,6 +4,14 @@ import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from qcompress.calibrate.weights import outliers_of
+from qcompress.model.layers import Layer, end_layers
+from qcompress.quantizers.outliers import BITS_AN_OUTLIER
+from qcompress.search.floors import least_bits
+from qcompress.settings import Config, Settings
+
 MAX_RAISED_BITS = 7
 """The widest levels that the fastest int8 kernels take."""
 
@@ -29,6 +37,31 @@ class Candidate:
 
     def stored(self, bits: int) -> int:
         return next((width for width in self.stored_widths if width >= bits), bits)
+
+
+def open_widths(layer: Layer, settings: Settings) -> list[int]:
+    """Those that a search under a budget may give a weight."""
+    least = least_bits(layer, replace(settings, bits=1), 0)
+    widths = settings.stored_widths or range(1, max(least, MAX_RAISED_BITS) + 1)
+    return [bits for bits in widths if bits >= least]
+
+
+def usual_widths(
+    settings: Mapping[Layer, Settings], config: Config, sensitivities: Mapping[str, float], ranks: Mapping[str, float]
+) -> dict[str, int]:
+    free = {layer.weight_name: (layer, s) for layer, s in settings.items() if config.extra_bits and not s.pinned}
+    ends, candidates = {layer.weight_name for layer in end_layers(list(settings))}, {}
+    for name, (layer, chosen) in free.items():
+        is_held = bool(chosen.widths) or (config.whole_network and name in ends)
+        # As in its paper, llt widens only the two ends.
+        rank = 0 if is_held or (chosen.method == "llt" and name not in ends) else ranks[name]
+        least = chosen.bits if is_held else least_bits(layer, chosen, sensitivities[name])
+        candidates[name] = Candidate(
+            layer.view.size, chosen.bits, least, sensitivities[name], rank, chosen.stored_widths
+        )
+    masks = (outliers_of(layer, chosen) for layer, chosen in free.values())
+    spent = BITS_AN_OUTLIER * sum(int(mask.sum()) for mask in masks if mask is not None)
+    return choose_widths(candidates, config.extra_bits, spent)
 
 
 def choose_widths(candidates: Mapping[str, Candidate], extra_bits: float, spent: int) -> dict[str, int]:

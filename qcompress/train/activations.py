@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qcompress.plan import Range, Table
+from qcompress.plan import CODES, Range, Table
 from qcompress.quantizers.llt import passed_between
-from qcompress.quantizers.tables import CODES, code_counts, codes_of, fit_table, flat, gather, ladder_of, ladder_table
+from qcompress.quantizers.tables import code_counts, codes_of, fit_table, flat, gather, ladder_of, ladder_table
 from qcompress.settings import Settings
 from qcompress.train.phase import Phase
 from qcompress.train.thresholds import Stretch, Thresholds
@@ -24,7 +24,9 @@ class LearnedInput(nn.Module):
         super().__init__()
         self._table, (ladder, self._step) = table, ladder_of(table, settings)
         most = (255 // round(ladder.high - ladder.low) - 1) | 1  # Finer cells than the input's codes would be empty.
-        self.thresholds = Thresholds(ladder, min(settings.llt_granularity, most), settings.llt_rescaling)
+        granularity = min(settings.llt_granularity, most) if table.method == "llt" else 1
+        self.thresholds = Thresholds(ladder, granularity, settings.llt_rescaling)
+        self._learns_cells = granularity > 1
         self.stretch = Stretch((), settings)
         self.register_buffer("inputs", torch.from_numpy(table.source.values(CODES)), persistent=False)
 
@@ -34,8 +36,8 @@ class LearnedInput(nn.Module):
             self._step * self.stretch(),
             self.thresholds.ladder,
         )
-        repeats = None if phase.tau is None else _counts(codes).float()
-        outputs = self.thresholds(self.inputs / step, phase.tau, repeats) * step
+        tau = phase.tau if self._learns_cells else None
+        outputs = self.thresholds(self.inputs / step, tau, None if tau is None else _counts(codes).float()) * step
         size = step.item()
         low, high = max(ladder.low * size, self.inputs[0].item()), min(ladder.high * size, self.inputs[-1].item())
         result: Tensor = _Gather.apply(values, outputs, codes, low, high)  # type: ignore[no-untyped-call]

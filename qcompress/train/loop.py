@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import math
+import statistics
 import time
-from itertools import islice
 
 import msgspec
 import numpy as np
@@ -14,9 +14,10 @@ from qcompress.data.dataset import Batch
 from qcompress.engine.steps import to_value
 from qcompress.errors import UserError, listed
 from qcompress.model.archive import Archive, archive_bytes, make_archive
+from qcompress.model.switching import blocks
 from qcompress.passes.emit import emit
 from qcompress.plan import Array, Plan, Trained
-from qcompress.progress import Progress
+from qcompress.progress import Progress, silent
 from qcompress.train.augment import augmented
 from qcompress.train.checkpoint import Run, Standing
 from qcompress.train.course import Course, Lesson
@@ -24,11 +25,11 @@ from qcompress.train.losses import Objective, against_labels, distillation, user
 from qcompress.train.network import Network
 from qcompress.train.optimizer import make_optimizer, set_rates
 from qcompress.train.phase import Phase
+from qcompress.train.stages import Stages
 from qcompress.verify.session import NamedSession, open_session
 
 CHECKPOINT_SECONDS = 60
 DEFAULT_STEPS, MAX_DEFAULT_EPOCHS = 500, 10
-_MEASURED_BATCHES = 4
 _SMOOTHING = 0.1
 _DIVERGED = 100
 """Times the loss at the start."""
@@ -37,15 +38,20 @@ log = logging.getLogger("qcompress")
 
 
 class Trainer:
-    def __init__(self, lesson: Lesson, course: Course, plan: Plan) -> None:
-        self._lesson, self._course, self._start = lesson, course, make_archive(lesson.model, plan)
+    def __init__(self, lesson: Lesson, course: Course, plan: Plan, progress: Progress = silent) -> None:
+        self._lesson, self._course = lesson, course
         self._objective = _objective(lesson, course)
         self._epoch_steps = len(lesson.training.batches())
         self._epochs = course.epochs or min(math.ceil(DEFAULT_STEPS / self._epoch_steps), MAX_DEFAULT_EPOCHS)
         convs = [layer.key for layer in lesson.settings if layer.node.op == "Conv"]
         normed = {"file": lesson.normed, "all": [*lesson.normed, *convs], "frozen": None}[course.recipe.batch_norm]
         self.network = Network(lesson.model, lesson.settings, plan, normed, course.device)
-        self.network.start(islice(lesson.training.feeds(), _MEASURED_BATCHES))
+        self.network.start(lesson.training, progress)
+        self._stages = None
+        if plan.mixer:
+            groups = blocks(lesson.model.graph, plan.mixer.switches)
+            self._stages, plan = Stages(plan.mixer, groups, course.recipe, course.seed), self.network.planned()
+        self._start = make_archive(lesson.model, plan)
         self._cuts = self._gradient_cuts()
         loss = self._held_out_loss(plan)
         standing = Standing(self._fingerprint(loss), loss, loss)
@@ -62,7 +68,7 @@ class Trainer:
             for samples in self._batches(epoch)[standing.step % self._epoch_steps :]:
                 self.step(self._read(samples), steps)
                 ends_epoch = standing.step % self._epoch_steps == 0
-                if ends_epoch:
+                if ends_epoch and (not self._stages or standing.step > self._stages.last_begins(steps)):
                     self._keep_if_best(epoch)
                 if ends_epoch or time.monotonic() > saved + CHECKPOINT_SECONDS:
                     run.save(course.checkpoint)
@@ -79,7 +85,8 @@ class Trainer:
         recipe, optimizer, standing = self._course.recipe, self._run.optimizer, self._run.standing
         set_rates(optimizer, standing.step, steps, recipe)
         optimizer.zero_grad()
-        loss = self._loss(batch, Phase.at(standing.step, steps, recipe))
+        phase = Phase.at(standing.step, steps, recipe)
+        loss = self._loss(batch, self._stages.drawn(phase, standing.step, steps) if self._stages else phase)
         loss.backward()
         # A table's rescaled gradient is so large that it would set the norm of all.
         for tables in (False, True):
@@ -136,6 +143,10 @@ class Trainer:
         """Of the exported file, not of the network that stands for it."""
         content = emit(Archive(self._start.skeleton, plan), self._lesson.format)
         file = NamedSession("The trained model", open_session(content))
+        files = [file.at_widths(list(widths.values())) for widths in self._stages.judged()] if self._stages else [file]
+        return statistics.fmean(map(self._file_loss, files))
+
+    def _file_loss(self, file: NamedSession) -> float:
         data, total = self._lesson.validation, 0.0
         for batch in data:
             outputs = {name: to_value(array, self._course.device) for name, array in file.run(batch.feed).items()}

@@ -2,23 +2,27 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
+from itertools import islice
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qcompress.data.dataset import Feed
+from qcompress.data.dataset import Dataset, Feed
 from qcompress.engine.steps import Step, Value, graph_steps, input_values, is_float
 from qcompress.model.graph import Model, is_float_constant, node_key, standard_op, values_of
 from qcompress.model.layers import Layer
-from qcompress.plan import Plan, Range, Use
+from qcompress.plan import Mixer, Plan, Range, Switch, Use
+from qcompress.progress import Progress, track
 from qcompress.quantizers.activation import round_rows, round_to_range
 from qcompress.settings import Settings
 from qcompress.train.activations import LearnedInput, RefittedInput, bounds
 from qcompress.train.outputs import LEAST_VALUES, MOMENTUM, TrainedOutput
 from qcompress.train.phase import EXPORTED, Phase
+from qcompress.train.stages import covering_widths
+from qcompress.train.switched import SwitchedWeight, TransitionalNorm
 from qcompress.train.weights import TrainedWeight
 
 _TRAINED_SLOTS = {
@@ -28,6 +32,10 @@ _TRAINED_SLOTS = {
     "ConvTranspose": (2,),
     "RMSNormalization": (1,),
 }
+_MEASURED_BATCHES = 4
+_LEAST_ESTIMATED, _MOST_ESTIMATED, _ENOUGH_VALUES = 32, 512, 2048
+"""Transitions are measured on this many samples, but only until every channel has had enough values."""
+
 _TYPES = {np.dtype(name): getattr(torch, name) for name in ("float16", "float32", "float64")}
 
 
@@ -41,12 +49,19 @@ class Network(nn.Module):
         self._steps, self._integer = graph_steps(model, device), set(plan.integer_nodes)
         made = {tensor.name for step in self._steps if step.key in self._integer for tensor in step.node.outputs}
         self._written = made & plan.ranges.keys()
-        self.weights: dict[str, TrainedWeight] = {}
+        self.weights: dict[str, TrainedWeight | SwitchedWeight] = {}
         self._inputs: dict[str, LearnedInput | RefittedInput] = {}
         self._outputs: dict[str, TrainedOutput] = {}
+        self._norms: dict[str, TransitionalNorm] = {}
+        self._inputs_by_width: dict[str, dict[int, LearnedInput]] = {}
         on_int8 = {use.weight for use in plan.uses.values() if use.kernel != "float"}
         shared: dict[object, LearnedInput | RefittedInput] = {}
         for layer, chosen in settings.items():
+            if plan.mixer and (switch := plan.mixer.switches.get(layer.key)):
+                self.weights[layer.weight_name] = SwitchedWeight(layer, plan.weights[layer.weight_name], chosen)
+                self._norms[layer.key] = TransitionalNorm(layer, plan.mixer, chosen, self._live_norms)
+                self._inputs_by_width[layer.key] = {bits: LearnedInput(t, chosen) for bits, t in switch.tables.items()}
+                continue
             if (name := layer.weight_name) not in self.weights:
                 self.weights[name] = TrainedWeight(layer, plan.weights[name], chosen, name in on_int8)
             if use := plan.uses.get(layer.key):
@@ -60,6 +75,8 @@ class Network(nn.Module):
         self.parts = nn.ModuleList(
             [*self.weights.values(), *shared.values(), *self._outputs.values(), *self._constants.values()]
         )
+        self.parts.extend(self._norms.values())
+        self.parts.extend(part for by_width in self._inputs_by_width.values() for part in by_width.values())
         self.to(device)
 
     def _trained_constants(self) -> Iterable[tuple[str, "_Constant"]]:
@@ -71,12 +88,31 @@ class Network(nn.Module):
                     yield tensor.name, _Constant(torch.tensor(values_of(tensor)), is_statistic)
 
     @torch.no_grad()
-    def start(self, feeds: Iterable[Feed]) -> None:
+    def start(self, data: Dataset, progress: Progress) -> None:
         """Measures each layer's channels, which sets the units that its bias and norm are trained in."""
-        for feed in feeds:
-            self(feed, EXPORTED)
+        if self._plan.mixer:
+            self._estimate(self._plan.mixer, data.subset(slice(_MOST_ESTIMATED)), progress)
+        else:
+            for feed in islice(data.feeds(), _MEASURED_BATCHES):
+                self(feed, EXPORTED)
         for key, output in self._outputs.items():
             output.start(self.weights[self._plan.uses[key].weight](EXPORTED))
+
+    def _estimate(self, mixer: Mixer, data: Dataset, progress: Progress) -> None:
+        """Transitional statistics in closed form. Each layer is measured behind layers that are corrected already."""
+        samples = 0
+        for batch in track(progress, "Measuring transitions", data.batches()):
+            feed = data.read(batch).feed
+            values, counts = input_values(self._model, feed, self._device), []
+            for step in self._steps:
+                values |= step.run(values)
+                counts += [self._norms[step.key].aim_at(values[step.key])] if step.key in self._norms else []
+                for name in step.frees:
+                    del values[name]
+            for widths in covering_widths(mixer):
+                self(feed, Phase(exact=True, widths=widths, estimating=True))
+            if (samples := samples + len(batch)) >= _LEAST_ESTIMATED and min(counts) >= _ENOUGH_VALUES:
+                break
 
     def forward(self, feed: Feed, phase: Phase, cuts: set[str] | None = None) -> dict[str, Value]:
         """`cuts` collects the operators that stop a gradient."""
@@ -104,7 +140,9 @@ class Network(nn.Module):
         elif is_integer:
             entering = (name for name in step.reads if name in ranges and name not in self._written)
             inputs |= {name: _on_grid(inputs[name], ranges[name], phase) for name in entering}
-        if use:
+        if step.key in self._norms:
+            made = {step.key: self._norms[step.key](step.run(inputs)[step.key], phase)}
+        elif use:
             made = {step.key: self._outputs[step.key](step, inputs, phase)}
         elif is_integer and step.node.op in ("Relu", "Clip"):
             made = {step.key: inputs[step.reads[0]]}  # Its range does its work.
@@ -113,17 +151,22 @@ class Network(nn.Module):
         else:
             made = step.run(inputs)
         for tensor in step.node.outputs:
-            if tensor.name in self._written and not all(map(self._clips_itself, map(node_key, tensor.outputs))):
+            if tensor.name in self._written and not all(self._clips(node_key(n), phase) for n in tensor.outputs):
                 made[tensor.name] = _on_grid(made[tensor.name], ranges[tensor.name], phase)
         return made
 
-    def _clips_itself(self, key: str) -> bool:
-        return key in self._inputs and self._plan.uses[key].kernel == "static"
+    def _clips(self, key: str, phase: Phase) -> bool:
+        return self._quantizer(key, phase) is not None and self._plan.uses[key].kernel == "static"
+
+    def _quantizer(self, key: str, phase: Phase) -> LearnedInput | RefittedInput | None:
+        if self._plan.mixer and key in self._norms:
+            return self._inputs_by_width[key].get(phase.widths.get(key, self._plan.mixer.widths[-1]))
+        return self._inputs.get(key)
 
     def _layer_input(
         self, step: Step, use: Use, value: Tensor, phase: Phase, narrowed: dict[nn.Module, Tensor]
     ) -> Tensor:
-        quantizer, name = self._inputs.get(step.key), step.reads[0]
+        quantizer, name = self._quantizer(step.key, phase), step.reads[0]
         if quantizer is None:
             if use.kernel == "static" and name not in self._written:
                 return _on_grid(value, self._plan.ranges[name], phase)
@@ -143,13 +186,23 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def planned(self) -> Plan:
-        uses, factors = {}, {}
-        for key, use in self._plan.uses.items():
-            factors[use.weight], correction = self._outputs[key].planned(self.weights[use.weight](EXPORTED))
+        uses, factors = dict(self._plan.uses), {}
+        for key, output in self._outputs.items():
+            use = uses[key]
+            factors[use.weight], correction = output.planned(self.weights[use.weight](EXPORTED))
             uses[key] = Use(use.weight, use.kernel, correction, self._inputs[key].planned() if use.table else None)
         weights = {name: weight.planned(factors.get(name, 1)) for name, weight in self.weights.items()}
         constants = {name: part(EXPORTED).numpy(force=True).copy() for name, part in self._constants.items()}
-        return msgspec.structs.replace(self._plan, weights=weights, uses=uses, constants=constants)
+        return replace(self._plan, weights=weights, uses=uses, constants=constants, mixer=self._planned_mixer())
+
+    def _planned_mixer(self) -> Mixer | None:
+        if (mixer := self._plan.mixer) is None:
+            return None
+        switches = {}
+        for key, switch in mixer.switches.items():
+            tables = {bits: part.planned() for bits, part in self._inputs_by_width[key].items()}
+            switches[key] = Switch(switch.predecessor, tables, *self._norms[key].planned())
+        return Mixer(mixer.widths, switches)
 
 
 class _Constant(nn.Module):

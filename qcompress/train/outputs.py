@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from qcompress.engine.spatial import Window
 from qcompress.engine.steps import Step, Value
-from qcompress.model.graph import optional_input, values_of
+from qcompress.model.graph import bias_of, optional_input
 from qcompress.model.layers import Layer
 from qcompress.plan import Array, Use
 from qcompress.train.phase import Phase
@@ -16,6 +16,15 @@ LEAST_VALUES = 16
 """A channel with fewer values in a batch has no statistics worth using."""
 
 MOMENTUM = 0.1
+
+
+def channel_rows(layer: Layer, output: Tensor) -> Tensor:
+    return output.float().movedim(layer.channel_axis, -1).reshape(-1, layer.view.rows)
+
+
+def variance_floor(variances: Tensor) -> float:
+    """Added to each, so that a constant channel keeps its size."""
+    return 1e-4 * variances.mean().item() + 1e-20
 
 
 class TrainedOutput(nn.Module):
@@ -38,7 +47,7 @@ class TrainedOutput(nn.Module):
         self._layer, self._normed, self._epsilon, rows = layer, normed, 0.0, layer.view.rows
         self._seen: list[tuple[Tensor, ...]] | None = []
         self._stored_bias = optional_input(layer.node, 2)
-        bias = np.zeros(rows) if self._stored_bias is None else np.broadcast_to(values_of(self._stored_bias), rows)
+        bias = np.broadcast_to(bias_of(layer.node), rows)
         for name, values in {
             "bias": bias,
             "correction": np.zeros(rows) if use.correction is None else use.correction,
@@ -57,7 +66,7 @@ class TrainedOutput(nn.Module):
             variances.mean(0) + means.var(0, correction=0),
             inputs.mean(0),
         )
-        self._epsilon, self._seen = 1e-4 * self.variance.mean().item() + 1e-20, None
+        self._epsilon, self._seen = variance_floor(self.variance), None
         self.spread = (self.variance + self._epsilon).sqrt()
         self.centre = self.mean.clone() if self._normed else self._mean_product(weight)
 
@@ -69,7 +78,7 @@ class TrainedOutput(nn.Module):
             return output
         output = step.run(inputs)[step.key]
         if self._seen is not None:
-            channels = output.float().movedim(axis, -1).reshape(-1, rows)
+            channels = channel_rows(self._layer, output)
             self._seen.append(
                 (*torch.var_mean(channels, 0, correction=0), self._columns_mean(inputs[step.reads[0]].float()))
             )

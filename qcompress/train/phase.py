@@ -1,6 +1,7 @@
 """What the schedule tells the quantizers at each step."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from qcompress.quantizers.llt import temperature
@@ -16,6 +17,13 @@ class Phase:
     recluster: bool = False
     exact: bool = False
     """uint8 tensors are rounded too. Steps only clip them, as nothing can be learnt from that noise."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """Of the switchable layers, by key. The default is the top width."""
+    float_weights: bool = False
+    estimating: bool = False
+    """Transitional norms add the batch to their statistics, and then use those."""
+    copies_cells: bool = False
+    """Transitional norms first give every pair of widths the statistics of its second."""
 
     @classmethod
     def at(cls, step: int, steps: int, recipe: Recipe) -> Self:

@@ -44,7 +44,7 @@ class TrainedWeight(nn.Module):
         scales = weight.steps()
         squeeze = None if grid.squeeze is None else view.spread(grid.squeeze)
         exact = values_of(layer.weight) / scales / (1 if squeeze is None else squeeze)
-        master = torch.from_numpy(_within_cells(exact, weight.codes, grid.levels.astype(np.float32)))
+        master = torch.from_numpy(within_cells(exact, weight.codes, grid.levels.astype(np.float32)))
         self.register_buffer("size", master.square().mean().sqrt().clamp(min=0.5), persistent=False)
         kept = None if zeros is None else view.tensor(~zeros.numpy())
         for name, array in {"scales": scales, "squeeze": squeeze, "kept": kept}.items():
@@ -81,7 +81,7 @@ class TrainedWeight(nn.Module):
         return levels if self.kept is None else levels * self.kept
 
 
-def _within_cells(exact: Array, codes: Array, levels: Array) -> Array:
+def within_cells(exact: Array, codes: Array, levels: Array) -> Array:
     """The float weights, each moved into the cell of its calibrated level."""
     gaps = _LEEWAY * np.diff(levels, prepend=levels[0], append=levels[-1])
     low, high = levels - gaps[:-1], levels + gaps[1:]

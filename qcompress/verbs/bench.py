@@ -18,6 +18,7 @@ from qcompress.errors import UserError
 from qcompress.files import PathLike
 from qcompress.model.load import ModelFile, read_model
 from qcompress.progress import Progress, silent, track
+from qcompress.switchable import Widths, widths_by_file
 from qcompress.verify.footprint import footprint
 from qcompress.verify.session import NamedSession, cpu_nodes, open_user_model
 from qcompress.verify.timing import latencies
@@ -56,6 +57,7 @@ class Benchmark(Struct, frozen=True):
 def bench(
     *files: PathLike,
     data: DataSource | None = None,
+    bits: Widths | None = None,
     provider: Device = "cpu",
     threads: int | None = None,
     seconds: float = 1,
@@ -69,10 +71,14 @@ def bench(
             f"Give at least one file, --seconds above 0 and up to {MAX_SECONDS}, and up to {MAX_THREADS} --threads."
         )
     options, read = DataOptions.of(**reading), [read_model(Path(file)) for file in files]
-    models = [open_user_model(file.loadable, file.name, provider, threads or 0) for file in read]
+    models = [
+        open_user_model(file.loadable, file.name, provider, threads or 0).at_widths(widths)
+        for file, widths in zip(read, widths_by_file(bits, read), strict=True)
+    ]
     feed, count = _feed(read[0], models[0], data, replace(options, batch_size=options.batch_size or 1))
     times = latencies(models, feed, seconds, progress)
-    costs = [footprint(file.path, feed, provider, threads or 0) for file in track(progress, "Loading", read)]
+    pairs = track(progress, "Loading", list(zip(read, models, strict=True)))
+    costs = [footprint(file.path, {**feed, **model.fixed}, provider, threads or 0) for file, model in pairs]
     results, first_ms, (first_load, first_peak) = [], float(np.median(times[0])), costs[0]
     for file, model, taken, (load, peak) in zip(read, models, times, costs, strict=True):
         p50, p90, p99 = np.percentile(taken, [50, 90, 99]).tolist()

@@ -15,9 +15,11 @@ from qcompress.files import PathLike, check_outputs, paths_among, write_files
 from qcompress.metrics.choose import OwnMetric, requested_metrics
 from qcompress.metrics.detection import Decoder
 from qcompress.model.load import read_model
+from qcompress.model.resolved import resolved_file
 from qcompress.progress import Progress, silent
 from qcompress.reports.junit import junit_report
 from qcompress.reports.markdown import markdown_report
+from qcompress.switchable import Widths, widths_by_file
 from qcompress.verify.compare import Comparer
 from qcompress.verify.gates import judge, read_limits
 from qcompress.verify.layers import study_layers
@@ -34,6 +36,7 @@ def diff(
     candidate: PathLike,
     *,
     data: DataSource,
+    bits: Widths | None = None,
     metric: str | OwnMetric | Sequence[str | OwnMetric] = (),
     decode: str | Decoder | None = None,
     gates: PathLike | None = None,
@@ -65,8 +68,10 @@ def diff(
     code = [name.rpartition(":")[0] for name in (*metrics, decode) if isinstance(name, str) and ":" in name]
     inputs = paths_among(data, gates, options.labels, options.tokenizer, *code)
     check_outputs(paths_among(markdown, junit, html), [*first_file.sources, *second_file.sources, *inputs])
-    before = open_user_model(first_file.loadable, first_file.name, reference_provider)
-    after = open_user_model(second_file.loadable, second_file.name, provider)
+    first_widths, second_widths = widths_by_file(bits, [first_file, second_file])
+    first_widths = None if second_widths else first_widths  # A switchable file can be its own reference.
+    before = open_user_model(first_file.loadable, first_file.name, reference_provider).at_widths(first_widths)
+    after = open_user_model(second_file.loadable, second_file.name, provider).at_widths(second_widths)
     _check_alike(before, after)
 
     parts = open_stream(data, model_inputs(first_file.proto), options)
@@ -78,7 +83,8 @@ def diff(
         slowdown = after_ms / before_ms
     verdicts = tuple(judge(comparison, limits, bool(metrics), second_file.size, slowdown))
     if layers or html is not None:
-        study = study_layers(first_file, second_file, _first_feeds(first), progress)
+        plain = resolved_file(first_file, first_widths), resolved_file(second_file, second_widths)
+        study = study_layers(*plain, _first_feeds(first), progress)
     result = Diff(
         reference=before.name,
         candidate=after.name,

@@ -1,5 +1,6 @@
 """`export`: write an archive's model again, without data, or a PyTorch model as it is."""
 
+import math
 from pathlib import Path
 
 from msgspec import Struct
@@ -7,9 +8,15 @@ from msgspec import Struct
 from qcompress.choices import STORED_WIDTHS, Format, Precision, check_format
 from qcompress.errors import UserError
 from qcompress.files import PathLike, check_outputs, staged
-from qcompress.model.archive import read_archive
+from qcompress.mixing import fixed_plan, widths_within
+from qcompress.model.archive import Archive, read_archive
+from qcompress.model.marks import Switchable
 from qcompress.model.sources import InputShapes, ModelSource, TorchOptions, is_pytorch, open_model
 from qcompress.passes.emit import emit, format_notes
+from qcompress.plan import Plan
+from qcompress.search.budget import Budget
+from qcompress.search.menu import Assignment, Menu
+from qcompress.switchable import Widths, assigned_widths
 from qcompress.verify.session import open_user_model
 
 
@@ -17,6 +24,8 @@ class Exported(Struct, frozen=True):
     output: str
     output_bytes: int
     notes: tuple[str, ...] = ()
+    widths: tuple[int, ...] = ()
+    """Those chosen for the switchable layers."""
 
 
 def export(
@@ -25,25 +34,37 @@ def export(
     *,
     format: Format = "packed",
     precision: Precision = "original",
+    bits: Widths | None = None,
+    avg_bits: float | None = None,
     weights: PathLike | None = None,
     input_shape: InputShapes = (),
     trust_pickle: bool = False,
 ) -> Exported:
-    """Write the ONNX file of a `.qcz` archive, or the float ONNX file of a PyTorch model."""
+    """Write the ONNX file of a `.qcz` archive, or the float ONNX file of a PyTorch model.
+
+    With `bits` or `avg_bits`, a Bit-Mixer archive gives a plain model that stores only the chosen widths.
+    """
     check_format(format, precision)
+    if Budget.of(avg_bits, None, None) and bits is not None:
+        raise UserError("--bits and --avg-bits both set the widths. Give one of them.")
     notes: tuple[str, ...] = ()
+    widths: Assignment = {}
     options = TorchOptions(weights, input_shape, trust_pickle)
     if is_pytorch(source):
-        if format in STORED_WIDTHS or precision != "original":
+        if format in STORED_WIDTHS or precision != "original" or bits is not None or avg_bits is not None:
             raise UserError(
-                "A PyTorch model is exported as it is. For another format, give it to `qcompress quantize`."
+                "A PyTorch model is exported as it is. For another format or width, give it to `qcompress quantize`."
             )
         file = open_model(source, options)
         assert isinstance(file.loadable, bytes)
         path, sources, content = file.path, file.sources, file.loadable
     else:
         options.refuse_for(path := Path(str(source)))
-        sources, content = (path,), emit(archive := read_archive(path), format, precision)
+        archive = read_archive(path)
+        if bits is not None or avg_bits is not None:
+            widths = _chosen_widths(archive.plan, bits, avg_bits, str(path))
+            archive = Archive(archive.skeleton, fixed_plan(archive.plan, widths))
+        sources, content = (path,), emit(archive, format, precision)
         notes = tuple(format_notes(archive.plan, format))
     target = Path(output or path.with_suffix(".onnx"))
     check_outputs([target], sources)
@@ -52,4 +73,18 @@ def export(
         raise UserError(f"{target} exists and holds another model. Give -o, with that name to replace it.")
     with staged({target: content}) as drafts:
         open_user_model(drafts[target], str(target))
-    return Exported(str(target), len(content), notes)
+    return Exported(str(target), len(content), notes, tuple(widths.values()))
+
+
+def _chosen_widths(plan: Plan, bits: Widths | None, avg_bits: float | None, name: str) -> Assignment:
+    if plan.mixer is None:
+        raise UserError(f"{name} holds one width a layer. For others, run `qcompress quantize` with that option.")
+    if bits is not None:
+        return dict(zip(plan.mixer.switches, assigned_widths(bits, Switchable.of(plan.mixer, {}), name), strict=True))
+    assert avg_bits is not None
+    if (least := (menu := Menu.of_mixer(plan)).average(menu.narrowest)) > avg_bits:
+        raise UserError(
+            f"At its lowest width {name} averages {math.ceil(1000 * least) / 1000} bits a weight, with the layers that "
+            f"do not switch. Give at least that, or --bits {plan.mixer.widths[0]}."
+        )
+    return widths_within(plan, avg_bits)

@@ -11,6 +11,8 @@ from qcompress.data.synthetic import synthetic_feeds
 from qcompress.files import PathLike
 from qcompress.model.archive import is_archive, read_archive
 from qcompress.model.load import read_model, whole_model
+from qcompress.model.marks import Switchable, switchable_of
+from qcompress.model.resolved import resolved
 from qcompress.model.stored import Stored, stored_layers
 from qcompress.passes.emit import emit
 from qcompress.verify.kernels import layer_kernels
@@ -64,6 +66,8 @@ class Inspection(Struct, frozen=True):
     weights: WeightTotals
     activations: ActivationTotals | None
     """None if the model refuses made-up inputs."""
+    switchable: Switchable | None
+    """Of a Bit-Mixer file, whose layers are listed at their top width."""
 
 
 def inspect(file: PathLike) -> Inspection:
@@ -75,11 +79,12 @@ def inspect(file: PathLike) -> Inspection:
     else:
         read = read_model(path)
         model, size, proto = open_user_model(read.loadable, read.name), read.size, whole_model(read)
+    switchable, proto = switchable_of(proto, str(path)), resolved(proto, str(path))
     stored = stored_layers(proto)
     sizes, activations = _activations(proto, model, stored)
     kernels = layer_kernels(proto, [layer.key for layer in stored])
     layers = tuple(_inspected(layer, kernels.get(layer.key), sizes.get(layer.source or "")) for layer in stored)
-    return Inspection(str(path), size, layers, _weight_totals(stored, layers), activations)
+    return Inspection(str(path), size, layers, _weight_totals(stored, layers), activations, switchable)
 
 
 def _inspected(layer: Stored, kernel: str | None, input_values: int | None) -> InspectedLayer:

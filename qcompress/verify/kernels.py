@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -68,7 +68,13 @@ def layer_kernels(proto: onnx.ModelProto, keys: Sequence[str]) -> dict[str, str]
     return {key: node.op_type + " (NCHWc)" * node.domain.endswith("nchwc") for key, node in found.items()}
 
 
-def _count(graph: onnx.GraphProto) -> Kernels:
-    fixed = {"", *(tensor.name for tensor in graph.initializer)} - {value.name for value in graph.input}
-    decodes = [n for n in graph.node if n.op_type in ("Gather", "Cast", "DequantizeLinear") and set(n.input) <= fixed]
-    return Kernels(sum(node.op_type in INT8_KERNELS for node in graph.node), len(decodes))
+def _count(graph: onnx.GraphProto, outer: Collection[str] = ()) -> Kernels:
+    """An If counts as the branch with fewer int8 layers."""
+    fixed = {"", *outer, *(tensor.name for tensor in graph.initializer)} - {value.name for value in graph.input}
+    decodes = sum(n.op_type in ("Gather", "Cast", "DequantizeLinear") and set(n.input) <= fixed for n in graph.node)
+    layers = sum(node.op_type in INT8_KERNELS for node in graph.node)
+    for node in (node for node in graph.node if node.op_type == "If"):
+        branches = [_count(attribute.g, fixed) for attribute in node.attribute]
+        layers += min(branch.int8_layers for branch in branches)
+        decodes += max(branch.unfolded_decodes for branch in branches)
+    return Kernels(layers, decodes)

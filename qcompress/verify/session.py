@@ -3,18 +3,20 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import onnxruntime as ort
 
 from qcompress.choices import Device, check_choice
 from qcompress.errors import UserError
+from qcompress.model.marks import WIDTHS_INPUT
 from qcompress.plan import Array
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -105,13 +107,19 @@ def run_user_model(session: ort.InferenceSession, feed: Mapping[str, Array], nam
 class NamedSession:
     name: str
     session: ort.InferenceSession
+    fixed: Mapping[str, Array] = field(default_factory=dict)
+    """Inputs that every run gets."""
+
+    def at_widths(self, widths: Sequence[int] | None) -> Self:
+        return replace(self, fixed={} if widths is None else {WIDTHS_INPUT: np.array(widths, np.int64)})
 
     @cached_property
     def output_names(self) -> list[str]:
         return [output.name for output in self.session.get_outputs()]
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
-        return dict(zip(self.output_names, run_user_model(self.session, feed, self.name), strict=True))
+        fed = {**feed, **self.fixed}
+        return dict(zip(self.output_names, run_user_model(self.session, fed, self.name), strict=True))
 
 
 def runtime_message(error: Exception) -> str:

@@ -10,9 +10,12 @@ from qcompress.choices import Device, Format
 from qcompress.errors import listed
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer, other_float_constants
+from qcompress.model.marks import Switchable
 from qcompress.passes.emit import format_notes
 from qcompress.plan import Plan, Planned, Trained
+from qcompress.search.budget import Found, Tried
 from qcompress.verify.compare import Comparison
+from qcompress.verify.gates import Gate
 from qcompress.verify.measure import Measured
 
 FEW_SAMPLES = 16
@@ -58,6 +61,15 @@ class Summary(Struct, frozen=True):
     cpu_nodes: dict[str, int]
     """By operator: the nodes that fall back to the CPU under CUDA."""
     training: Trained | None
+    switchable: Switchable | None
+    budget: Gate | None
+    candidates: tuple[Tried, ...]
+    """What the search under a budget tried, the smallest first."""
+
+    @property
+    def passed(self) -> bool:
+        """False where the command exits with 1: the budget is not met, or the file gives NaN."""
+        return (self.budget is None or self.budget.passed) and not (self.comparison and self.comparison.not_finite)
 
 
 @dataclass(frozen=True)
@@ -76,9 +88,9 @@ class Outcome:
     provider: Device
 
 
-def summarize(outcome: Outcome) -> Summary:
+def summarize(outcome: Outcome, found: Found | None) -> Summary:
     plan, measured = outcome.planned.plan, outcome.measured
-    weights = plan.weights.values()
+    weights, names = plan.weights.values(), {layer.key: layer.name for layer in outcome.layers}
     return Summary(
         output=str(outcome.output),
         archive=str(outcome.archive),
@@ -98,6 +110,9 @@ def summarize(outcome: Outcome) -> Summary:
         provider=outcome.provider,
         cpu_nodes=measured.cpu_nodes,
         training=outcome.planned.trained,
+        switchable=Switchable.of(plan.mixer, names) if plan.mixer else None,
+        budget=found.verdict if found else None,
+        candidates=found.tried if found else (),
     )
 
 

@@ -23,10 +23,10 @@ def latencies(
     while (spent := time.perf_counter() - began) < budget or rounds < _LEAST_ROUNDS:
         progress("Timing", min(int(100 * spent / budget), 99), 100)
         for model, taken in zip(models, times, strict=True):
-            start = time.perf_counter()
+            fed, start = {**feed, **model.fixed}, time.perf_counter()
             turn_ends = start + _TURN_SECONDS
             while start < turn_ends:
-                model.session.run(None, feed)
+                model.session.run(None, fed)
                 taken.append(1000 * (time.perf_counter() - start))
                 start = time.perf_counter()
         rounds += 1

@@ -1,0 +1,148 @@
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from qcompress.model.graph import bias_of
+from qcompress.model.marks import WIDTHS_INPUT, mark_switchable
+from qcompress.passes.builder import Builder, disconnect
+from qcompress.passes.emit.decode_weights import as_type, bias_steps, integer_bias, integer_weight, levels_of
+from qcompress.passes.emit.look_up_activations import channels_first, channels_last, looked_up, narrowed_codes
+from qcompress.passes.emit.wiring import Wiring, parameters_of, zero_point
+from qcompress.plan import ROW_RANGE, Array, Mixer, Use
+
+
+def add_transitions(wiring: Wiring) -> None:
+    """Add the input of widths, and let it pick each layer's transitional scale and bias.
+
+    before:  layer(x, weight, bias) -->
+    after:   layer(x, weight) --> Mul(factors[cell]) --> Add(bias + corrections[cell]) -->
+
+    A static layer is left to `switch_layers`, as its scale and bias belong inside its kernel.
+    """
+    if (mixer := wiring.plan.mixer) is None:
+        return
+    builder = wiring.builder
+    mark_switchable(wiring.header, mixer, {key: node.name for key, node in wiring.nodes.items()})
+    builder.graph.inputs.append(builder.once(WIDTHS_INPUT, lambda: gs.Variable(WIDTHS_INPUT, np.int64)))
+    for key, switch in mixer.switches.items():
+        node, use = wiring.nodes[key], wiring.plan.uses[key]
+        if not _is_static(wiring, use):
+            cell, dtype, bias = _cell(builder, mixer, key), node.inputs[1].dtype, bias_of(node)
+            shape = (-1, switch.factors.shape[2], *[1] * (len(node.inputs[1].shape) - 2))
+            factors, shifts = (a.reshape(shape).astype(dtype) for a in (switch.factors, switch.corrections + bias))
+            del node.inputs[2:]
+            product, result = builder.reroute_output(node)
+            product = builder.add("Mul", product, builder.add("Gather", factors, cell))
+            builder.add("Add", product, builder.add("Gather", shifts, cell), output=result)
+
+
+def switch_layers(wiring: Wiring) -> None:
+    """Give each switchable layer a branch for each width. All decode the same codes, each inside itself.
+
+    before:  Q --> DQ --> layer --> Q
+    after:   Q --> If( narrow to 2 bits --> DQ --> layer --> Q, else If( ... 3 bits ..., else ... 4 bits ... ) )
+
+    Decoded outside, a weight would be no constant to the branch's kernel, which then packs it on every call.
+    """
+    for key in wiring.plan.mixer.switches if wiring.plan.mixer else ():
+        _Switched(wiring, key).replace()
+
+
+class _Switched:
+    def __init__(self, wiring: Wiring, key: str) -> None:
+        assert wiring.plan.mixer
+        self._wiring, self._mixer, self._key = wiring, wiring.plan.mixer, key
+        self._node, self._use, self._switch = wiring.nodes[key], wiring.plan.uses[key], self._mixer.switches[key]
+        self._weight, self._on_int8 = wiring.plan.weights[self._use.weight], wiring.on_int8(self._use)
+        self._source, self._rank = self._node.inputs[0], len(self._weight.view.shape)
+        readers = self._node.outputs[0].outputs
+        rounds = _is_static(wiring, self._use) and [reader.op for reader in readers] == ["QuantizeLinear"]
+        self._last = readers[0] if rounds else self._node
+        if self._on_int8:
+            self._source = channels_last(wiring.builder, self._source.inputs[0].inputs[0], self._rank)
+
+    def replace(self) -> None:
+        builder, old = self._wiring.builder, self._last.outputs[0]
+        result = self._choice(builder, len(self._mixer.widths) - 1)
+        result.inputs[0].name = self._node.name
+        disconnect(self._last)
+        disconnect(self._node)
+        (channels_first(builder, result, self._rank) if self._on_int8 else result).inputs[0].outputs[0] = old
+
+    def _choice(self, builder: Builder, place: int) -> gs.Tensor:
+        """The widest comes first, as it is the default."""
+        if place == 0:
+            return self._at_width(builder, 0)
+        top = self._wiring.builder
+        chosen = top.add("Equal", _place(top, self._mixer, self._key), np.array(place, np.int64))
+        this, rest = builder.branch(), builder.branch()
+        is_rounded = self._last is not self._node
+        dtype = np.uint8 if is_rounded else self._wiring.weights[self._use.weight].dtype
+        for branch, result in ((this, self._at_width(this, place)), (rest, self._choice(rest, place - 1))):
+            result.dtype, branch.graph.outputs = dtype, [result]
+        return builder.add("If", chosen, then_branch=this.graph, else_branch=rest.graph)
+
+    def _at_width(self, builder: Builder, place: int) -> gs.Tensor:
+        bits = self._mixer.widths[place]
+        inputs = (self._on_integers if self._on_int8 else self._in_float)(builder, bits, place)
+        result = builder.add(self._node.op, *inputs, **self._node.attrs)
+        if self._last is not self._node:
+            result = builder.add("QuantizeLinear", result, *self._last.inputs[1:])
+        return channels_last(builder, result, self._rank) if self._on_int8 else result
+
+    def _in_float(self, builder: Builder, bits: int, place: int) -> list[gs.Tensor]:
+        source, dtype = self._source, self._wiring.weights[self._use.weight].dtype
+        if table := self._switch.tables.get(bits):
+            source = looked_up(builder, source, table, dtype, by_row=self._use.kernel == "dynamic")
+        levels = builder.add("Cast", levels_of(builder, self._weight, 0, bits), to=TensorProto.FLOAT)
+        scales = self._weight.view.spread(self._weight.grids[bits].scales)
+        return [source, as_type(builder, builder.add("Mul", levels, scales), dtype)]
+
+    def _on_integers(self, builder: Builder, bits: int, place: int) -> list[gs.Tensor]:
+        weight, switch, is_static = self._weight, self._switch, self._use.kernel == "static"
+        codes, grid = self._source, self._wiring.plan.ranges[self._node.inputs[0].name] if is_static else ROW_RANGE
+        if table := switch.tables.get(bits):
+            codes, grid = narrowed_codes(builder, codes, table), table.output
+        source = builder.add("DequantizeLinear", channels_first(builder, codes, self._rank), *parameters_of(grid))
+        zero = zero_point(weight.grids[bits])
+        levels = levels_of(builder, weight, zero, bits)
+        if not is_static:
+            return [source, integer_weight(builder, levels, builder.constant(weight.grids[bits].scales), weight, zero)]
+        by_cell = weight.grids[bits].scales * switch.factors[:, place]
+        scales = self._picked(builder, by_cell, place)
+        steps = bias_steps(bias_of(self._node) + switch.corrections[:, place], by_cell, grid)
+        bias = integer_bias(builder, self._picked(builder, steps, place), scales, grid)
+        return [source, integer_weight(builder, levels, scales, weight, zero), bias]
+
+    def _picked(self, builder: Builder, by_predecessor: Array, place: int) -> gs.Tensor:
+        if self._switch.predecessor is None or (by_predecessor == by_predecessor[0]).all():
+            return builder.constant(by_predecessor[place])
+        before = _place(self._wiring.builder, self._mixer, self._switch.predecessor)
+        return builder.add("Gather", builder.constant(by_predecessor), before)
+
+
+def _is_static(wiring: Wiring, use: Use) -> bool:
+    return wiring.on_int8(use) and use.kernel == "static"
+
+
+def _cell(builder: Builder, mixer: Mixer, key: str) -> gs.Tensor:
+    before, own = (_place(builder, mixer, layer) for layer in (mixer.switches[key].predecessor or key, key))
+    return builder.add("Add", builder.add("Mul", before, np.array(len(mixer.widths), np.int64)), own)
+
+
+def _place(builder: Builder, mixer: Mixer, key: str) -> gs.Tensor:
+    """A scalar: which of the file's widths a layer has."""
+    places = builder.once("places", lambda: _places(builder, mixer))
+    index = np.array(list(mixer.switches).index(key), np.int64)
+    return builder.once(("place", key), lambda: builder.add("Gather", places, index))
+
+
+def _places(builder: Builder, mixer: Mixer) -> gs.Tensor:
+    """Standard ONNX has no assertion, so a width that the file lacks becomes an index out of bounds."""
+    count, given = len(mixer.widths), builder.once(WIDTHS_INPUT, builder.variable)
+    by_width = np.full(10, count, np.int64)
+    by_width[list(mixer.widths)] = range(count)
+    bounded = builder.add("Clip", given, np.array(0, np.int64), np.array(len(by_width) - 1, np.int64))
+    places = builder.add("Gather", np.arange(count, dtype=np.int64), builder.add("Gather", by_width, bounded))
+    places.inputs[0].name = f"{WIDTHS_INPUT} holds a width other than {', '.join(map(str, mixer.widths))}"
+    return places

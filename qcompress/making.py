@@ -1,0 +1,105 @@
+"""From widths to a finished model: calibrate, train, and write. A search asks for several."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from qcompress.calibrate.planner import Job, Planner
+from qcompress.choices import Device, Precision
+from qcompress.data.dataset import Dataset
+from qcompress.metrics.paired import Score
+from qcompress.mixing import fixed_plan, widths_within
+from qcompress.model.archive import Archive, make_archive
+from qcompress.passes.emit import emit
+from qcompress.plan import Plan, Planned
+from qcompress.search.menu import Assignment, Menu
+from qcompress.search.presets import OutputNoise, switch_errors, with_presets
+from qcompress.train.course import Course, Lesson
+from qcompress.train.loop import Trainer
+from qcompress.train.network import Network
+from qcompress.verify.compare import Comparer
+from qcompress.verify.session import NamedSession, open_session
+
+
+@dataclass(frozen=True)
+class Made:
+    planned: Planned
+    """What the file holds. The archive of a Bit-Mixer model keeps every width."""
+    archive: Archive
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Judging:
+    """The samples that a search may see, and those that only confirm its choice."""
+
+    search: Dataset | None
+    confirmation: Dataset | None
+    provider: Device
+
+
+class Maker:
+    def __init__(self, job: Job, lesson: Lesson | None, course: Course, precision: Precision, judging: Judging) -> None:
+        self._job, self._lesson, self._course, self._precision, self._judging = job, lesson, course, precision, judging
+        self._planner, self._is_mixer = Planner(job), any(chosen.widths for chosen in job.settings.values())
+        self._plans: dict[tuple[object, bool], Planned] = {}
+        self._scores: dict[tuple[object, bool], Score | None] = {}
+
+    @cached_property
+    def menu(self) -> Menu:
+        return Menu.of_mixer(self._planned(None).plan) if self._is_mixer else self._planner.menu()
+
+    def best_within(self, average: float) -> Assignment:
+        return widths_within(self._planned(None).plan, average) if self._is_mixer else self.menu.within(average)[0]
+
+    def made(self, widths: Assignment | None, trained: bool = True) -> Made:
+        """Without `widths`, each layer has those of its settings."""
+        planned = self._planned(None) if self._is_mixer else self._planned(widths, trained)
+        archive = make_archive(self._job.model, planned.plan)
+        if self._is_mixer and widths:
+            planned = replace(planned, plan=fixed_plan(planned.plan, widths))
+        return Made(planned, archive, emit(Archive(archive.skeleton, planned.plan), self._job.format, self._precision))
+
+    def size(self, widths: Assignment, trained: bool = True) -> int:
+        return len(self.made(widths, trained).content)
+
+    def score(self, widths: Assignment, confirming: bool = False) -> Score | None:
+        data, key = self._judging.confirmation if confirming else self._judging.search, (_key(widths), confirming)
+        if data and key not in self._scores:
+            file = NamedSession("A candidate", open_session(self.made(widths).content, provider=self._judging.provider))
+            found = Comparer(self._job.original, file, {}).run([data], self._job.progress)
+            self._scores[key] = None if found.is_broken else next(iter(found.scores), None)
+        return self._scores.get(key)
+
+    def _planned(self, widths: Assignment | None, trained: bool = True) -> Planned:
+        if (key := (_key(widths), trained)) not in self._plans:
+            self._plans[key] = self._finished(self._planned(widths, False)) if trained else self._planner.plan(widths)
+        return self._plans[key]
+
+    def _finished(self, planned: Planned) -> Planned:
+        job, plan = self._job, planned.plan
+        if self._lesson:
+            plan, trained = Trainer(self._lesson, self._course, plan, job.progress).train(job.progress)
+            planned = replace(planned, trained=trained)
+        elif plan.mixer and job.data:
+            network = Network(job.model, job.settings, plan, None, self._course.device)
+            network.start(job.data, job.progress)
+            plan = network.planned()
+        return replace(planned, plan=self._with_presets(plan) if plan.mixer else plan)
+
+    def _with_presets(self, plan: Plan) -> Plan:
+        assert plan.mixer
+        job, keys, noise = self._job, list(plan.mixer.switches), None
+        if job.data and not job.config.profile:
+            file = NamedSession("The model", open_session(emit(make_archive(job.model, plan), job.format)))
+            noise = OutputNoise(job.original, file, job.data)
+        if noise and job.config.sensitivity == "output":
+            return with_presets(plan, switch_errors(keys, plan.mixer.widths, noise, job.progress), noise)
+        errors = self._planner.errors({plan.uses[key].weight: plan.mixer.widths for key in keys})
+        return with_presets(plan, dict(zip(keys, errors.values(), strict=True)), noise)
+
+
+def _key(widths: Mapping[str, int] | None) -> object:
+    return None if widths is None else tuple(widths.values())

@@ -1,0 +1,133 @@
+"""Finds the widths that meet a budget. Every candidate is a real file, weighed and run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Protocol, Self
+
+from msgspec import Struct
+
+from qcompress.errors import UserError
+from qcompress.metrics.paired import Score
+from qcompress.search.menu import Assignment, Menu
+from qcompress.verify.gates import Gate, size_in_bytes
+
+_SIZE_ROUNDS, _FULL_ENOUGH = 6, 0.99
+_RESOLUTION = 0.2
+"""In bits a weight."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Exactly one is set."""
+
+    avg_bits: float | None = None
+    max_size: int | None = None
+    max_drop: float | None = None
+
+    @classmethod
+    def of(cls, avg_bits: float | None, max_size: int | str | None, max_drop: float | None) -> Self | None:
+        given = sum(limit is not None for limit in (avg_bits, max_size, max_drop))
+        if given > 1:
+            raise UserError("--avg-bits, --max-size and --max-drop each choose the widths. Give only one of them.")
+        if avg_bits is not None and not (isinstance(avg_bits, Real) and 1 <= float(avg_bits) <= 8):
+            raise UserError(f"--avg-bits cannot be {avg_bits!r}. Give a number from 1 to 8.")
+        if max_drop is not None and not (isinstance(max_drop, Real) and math.isfinite(max_drop)):
+            raise UserError(f"--max-drop cannot be {max_drop!r}. Give a number of points.")
+        return cls(avg_bits, None if max_size is None else size_in_bytes(max_size), max_drop) if given else None
+
+
+class Tried(Struct, frozen=True):
+    """One candidate."""
+
+    average_bits: float
+    bytes: int
+    score: Score | None
+    """The leading metric, on the samples that the search may see."""
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class Found:
+    widths: Assignment
+    verdict: Gate
+    tried: tuple[Tried, ...]
+
+
+class Candidates(Protocol):
+    """A family of models that differ in their widths. It makes each only once."""
+
+    @property
+    def menu(self) -> Menu: ...
+
+    def size(self, widths: Assignment, trained: bool = True) -> int: ...
+
+    def score(self, widths: Assignment, confirming: bool = False) -> Score | None: ...
+
+    def best_within(self, average: float) -> Assignment: ...
+
+
+class Search:
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates, self._menu = candidates, candidates.menu
+        self._least, self._most = map(self._menu.average, (self._menu.narrowest, self._menu.widest))
+        self._tried: list[Assignment] = []
+
+    def run(self, budget: Budget) -> Found:
+        if budget.max_drop is not None:
+            widths, verdict = self._within_drop(budget.max_drop)
+        elif budget.max_size is not None:
+            widths, verdict = self._within_size(budget.max_size)
+        else:
+            assert budget.avg_bits is not None
+            average = self._menu.average(widths := self._try(budget.avg_bits))
+            verdict = Gate("avg-bits", budget.avg_bits, average, average <= budget.avg_bits + 1e-9, "bits a weight")
+        size, score = self._candidates.size, self._candidates.score
+        tried = (Tried(self._menu.average(each), size(each), score(each), each == widths) for each in self._tried)
+        return Found(widths, verdict, tuple(sorted(tried, key=lambda each: each.bytes)))
+
+    def _try(self, average: float) -> Assignment:
+        if (widths := self._candidates.best_within(average)) not in self._tried:
+            self._tried.append(widths)
+        return widths
+
+    def _within_size(self, limit: int) -> tuple[Assignment, Gate]:
+        """All but the codes changes little with the widths, so each file tells how many bits the next may have."""
+        average = self._fitting_average(limit, lambda widths: self._candidates.size(widths, trained=False))
+        while (size := self._candidates.size(widths := self._try(average))) > limit and widths != self._menu.narrowest:
+            average = self._menu.average(widths) - 8 * (size - limit) / self._menu.weights
+        return widths, Gate("max-size", limit, size, size <= limit, "bytes")
+
+    def _fitting_average(self, limit: int, size_of: Callable[[Assignment], int]) -> float:
+        average, fitting = 8 * limit * _FULL_ENOUGH**3 / self._menu.weights, []
+        for _ in range(_SIZE_ROUNDS):
+            size = size_of(widths := self._candidates.best_within(average))
+            fitting += [average] * (size <= limit)
+            if _FULL_ENOUGH * limit <= size <= limit:
+                break
+            average = self._menu.average(widths) + 8 * (limit * (1 + _FULL_ENOUGH) / 2 - size) / self._menu.weights
+        return max(fitting, default=average)
+
+    def _within_drop(self, limit: float) -> tuple[Assignment, Gate]:
+        """Bisects on one part of the held-out samples. The winner must then hold on the other, or it grows."""
+        low, high = self._least - _RESOLUTION, self._most
+        while high - low > _RESOLUTION:
+            middle = (low + high) / 2
+            low, high = (low, middle) if self._drop(self._try(middle)) <= limit else (middle, high)
+        stride = _RESOLUTION
+        while not (holds := self._holds(widths := self._try(high), limit)) and high < self._most:
+            high, stride = min(high + stride, self._most), 2 * stride
+        widths = widths if holds else min(self._tried, key=self._drop)
+        score = self._candidates.score(widths, confirming=True)
+        assert score
+        drop = self._drop(widths, confirming=True)
+        drop = drop if holds else max(drop, self._drop(widths))
+        return widths, Gate("max-drop", limit, drop, drop <= limit, f"in {score.name}")
+
+    def _holds(self, widths: Assignment, limit: float) -> bool:
+        return self._drop(widths) <= limit and self._drop(widths, confirming=True) <= limit
+
+    def _drop(self, widths: Assignment, confirming: bool = False) -> float:
+        score = self._candidates.score(widths, confirming)
+        return math.inf if score is None or score.drop is None else score.drop
