@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 
 import onnx_graphsurgeon as gs
 from msgspec.structs import replace
@@ -28,10 +27,10 @@ def read_widths(given: Widths) -> tuple[float, ...]:
         parts: list[object] = [part for part in re.split(r"[\s,;\[\]()]+|(?<=\d)-(?=\d)", given) if part]
     else:
         parts = list(given) if isinstance(given, Iterable) else [given]
-    known = {form: width for width in (TERNARY, *range(1, 9)) for form in (width, f"{width}")}
-    if not parts or not all(isinstance(part, str | Real) and part in known for part in parts):
+    known = {f"{width}{end}": width for width in (TERNARY, *range(1, 9)) for end in ("", ".0")}
+    if not parts or not all(str(part) in known for part in parts):
         raise UserError(f"--bits cannot be {given!r}. Give a width from 1 to 8, or for Bit-Mixer several, as in 2,3,4.")
-    return tuple(known[part] for part in parts)
+    return tuple(known[str(part)] for part in parts)
 
 
 def assigned_widths(given: Widths, file: Switchable, name: str) -> list[int]:

@@ -44,7 +44,8 @@ def decode_weights(wiring: Wiring) -> None:
             if use.kernel == "static" and (bias := optional_input(node, 2)):
                 grid = use.table.output if use.table else plan.ranges[node.inputs[0].name]
                 steps = bias_steps(values_of(bias), weight.grid.scales, grid)
-                node.inputs[2] = integer_bias(builder, steps, scales, grid)
+                step = builder.add("Mul", scales, scale_of(grid))
+                node.inputs[2] = builder.add("DequantizeLinear", steps, step, axis=0)
         if tensor.outputs:
             _decode_to_float(builder, tensor, weight, levels, zero)
 
@@ -119,7 +120,3 @@ def bias_steps(bias: Array, scales: Array, input_range: Range) -> Array:
     steps = (scales * scale_of(input_range)).astype(np.float64)
     counted: Array = np.round(bias / steps).clip(-(2**31), 2**31 - 1).astype(np.int32)
     return counted
-
-
-def integer_bias(builder: Builder, steps: gs.Tensor | Array, scales: gs.Tensor, input_range: Range) -> gs.Tensor:
-    return builder.add("DequantizeLinear", steps, builder.add("Mul", scales, scale_of(input_range)), axis=0)

@@ -1,14 +1,22 @@
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from qcompress.model.graph import bias_of
+from qcompress.model.graph import bias_of, values_of
 from qcompress.model.marks import WIDTHS_INPUT, mark_switchable
 from qcompress.passes.builder import Builder, disconnect
-from qcompress.passes.emit.decode_weights import as_type, bias_steps, integer_bias, integer_weight, levels_of
+from qcompress.passes.emit.decode_weights import as_type, bias_steps, integer_weight, levels_of
 from qcompress.passes.emit.look_up_activations import channels_first, channels_last, looked_up, narrowed_codes
-from qcompress.passes.emit.wiring import Wiring, parameters_of, zero_point
-from qcompress.plan import ROW_RANGE, Array, Mixer, Use
+from qcompress.passes.emit.wiring import Wiring, parameters_of, scale_of, zero_point
+from qcompress.plan import Array, Mixer, Range, Table, Use
+
+
+SMALL_CONV, FEW_WIDTHS = 1 << 20, 3
+"""A bias that is picked at run time slows a Conv by the size of its output. In a small Conv, whose output tends to be
+large and whose copies in memory are cheap, each of the predecessor's few widths gets a branch with a constant bias."""
 
 
 def add_transitions(wiring: Wiring) -> None:
@@ -30,7 +38,7 @@ def add_transitions(wiring: Wiring) -> None:
             cell, dtype, bias = _cell(builder, mixer, key), node.inputs[1].dtype, bias_of(node)
             shape = (-1, switch.factors.shape[2], *[1] * (len(node.inputs[1].shape) - 2))
             factors, shifts = (a.reshape(shape).astype(dtype) for a in (switch.factors, switch.corrections + bias))
-            del node.inputs[2:]
+            node.inputs = node.inputs[:2]
             product, result = builder.reroute_output(node)
             product = builder.add("Mul", product, builder.add("Gather", factors, cell))
             builder.add("Add", product, builder.add("Gather", shifts, cell), output=result)
@@ -63,56 +71,77 @@ class _Switched:
 
     def replace(self) -> None:
         builder, old = self._wiring.builder, self._last.outputs[0]
-        result = self._choice(builder, len(self._mixer.widths) - 1)
+        result = self._choice(builder, self._key, self._at_width, len(self._mixer.widths) - 1)
         result.inputs[0].name = self._node.name
         disconnect(self._last)
         disconnect(self._node)
         (channels_first(builder, result, self._rank) if self._on_int8 else result).inputs[0].outputs[0] = old
 
-    def _choice(self, builder: Builder, place: int) -> gs.Tensor:
-        """The widest comes first, as it is the default."""
+    def _choice(self, builder: Builder, key: str, make: Callable[[Builder, int], gs.Tensor], place: int) -> gs.Tensor:
+        """Among the widths of the layer `key`, up to `place`. The widest comes first, as it is the default."""
         if place == 0:
-            return self._at_width(builder, 0)
+            return make(builder, 0)
         top = self._wiring.builder
-        chosen = top.add("Equal", _place(top, self._mixer, self._key), np.array(place, np.int64))
+        is_chosen = partial(top.add, "Equal", _place(top, self._mixer, key), np.array(place, np.int64))
         this, rest = builder.branch(), builder.branch()
-        is_rounded = self._last is not self._node
-        dtype = np.uint8 if is_rounded else self._wiring.weights[self._use.weight].dtype
-        for branch, result in ((this, self._at_width(this, place)), (rest, self._choice(rest, place - 1))):
+        dtype = self._wiring.weights[self._use.weight].dtype if self._last is self._node else np.uint8
+        for branch, result in ((this, make(this, place)), (rest, self._choice(rest, key, make, place - 1))):
             result.dtype, branch.graph.outputs = dtype, [result]
-        return builder.add("If", chosen, then_branch=this.graph, else_branch=rest.graph)
+        return builder.add("If", top.once((key, place), is_chosen), then_branch=this.graph, else_branch=rest.graph)
 
     def _at_width(self, builder: Builder, place: int) -> gs.Tensor:
-        bits = self._mixer.widths[place]
-        inputs = (self._on_integers if self._on_int8 else self._in_float)(builder, bits, place)
-        result = builder.add(self._node.op, *inputs, **self._node.attrs)
-        if self._last is not self._node:
-            result = builder.add("QuantizeLinear", result, *self._last.inputs[1:])
-        return channels_last(builder, result, self._rank) if self._on_int8 else result
+        bits, table = self._mixer.widths[place], self._switch.tables.get(self._mixer.widths[place])
+        if not self._on_int8:
+            return self._in_float(builder, bits, table)
+        is_static, codes = self._use.kernel == "static", self._source
+        scale, zero = map(values_of, self._node.inputs[0].inputs[0].inputs[1:])
+        grid = Range(float(scale), int(zero))
+        if table:
+            codes, grid = narrowed_codes(builder, codes, table), table.output
+        if self._node.op == "Conv":
+            return self._convolved(builder, codes, grid, place)
+        offset, scales = zero_point(self._weight.grids[bits]), builder.constant(self._weight.grids[bits].scales)
+        weight = integer_weight(builder, levels_of(builder, self._weight, offset, bits), scales, self._weight, offset)
+        source = builder.add("DequantizeLinear", codes, *parameters_of(grid))
+        result = builder.add(self._node.op, source, weight, **self._node.attrs)
+        if is_static:
+            factors, shifts = self._switch.factors[:, place], self._switch.corrections[:, place] + bias_of(self._node)
+            result = builder.add("Mul", result, self._picked(builder, factors, place))
+            result = builder.add("Add", result, self._picked(builder, shifts, place))
+        return result if self._last is self._node else builder.add("QuantizeLinear", result, *self._last.inputs[1:])
 
-    def _in_float(self, builder: Builder, bits: int, place: int) -> list[gs.Tensor]:
+    def _in_float(self, builder: Builder, bits: int, table: Table | None) -> gs.Tensor:
         source, dtype = self._source, self._wiring.weights[self._use.weight].dtype
-        if table := self._switch.tables.get(bits):
+        if table:
             source = looked_up(builder, source, table, dtype, by_row=self._use.kernel == "dynamic")
         levels = builder.add("Cast", levels_of(builder, self._weight, 0, bits), to=TensorProto.FLOAT)
-        scales = self._weight.view.spread(self._weight.grids[bits].scales)
-        return [source, as_type(builder, builder.add("Mul", levels, scales), dtype)]
+        weight = builder.add("Mul", levels, self._weight.view.spread(self._weight.grids[bits].scales))
+        return builder.add(self._node.op, source, as_type(builder, weight, dtype), **self._node.attrs)
 
-    def _on_integers(self, builder: Builder, bits: int, place: int) -> list[gs.Tensor]:
-        weight, switch, is_static = self._weight, self._switch, self._use.kernel == "static"
-        codes, grid = self._source, self._wiring.plan.ranges[self._node.inputs[0].name] if is_static else ROW_RANGE
-        if table := switch.tables.get(bits):
-            codes, grid = narrowed_codes(builder, codes, table), table.output
-        source = builder.add("DequantizeLinear", channels_first(builder, codes, self._rank), *parameters_of(grid))
-        zero = zero_point(weight.grids[bits])
-        levels = levels_of(builder, weight, zero, bits)
-        if not is_static:
-            return [source, integer_weight(builder, levels, builder.constant(weight.grids[bits].scales), weight, zero)]
-        by_cell = weight.grids[bits].scales * switch.factors[:, place]
-        scales = self._picked(builder, by_cell, place)
-        steps = bias_steps(bias_of(self._node) + switch.corrections[:, place], by_cell, grid)
-        bias = integer_bias(builder, self._picked(builder, steps, place), scales, grid)
-        return [source, integer_weight(builder, levels, scales, weight, zero), bias]
+    def _convolved(self, builder: Builder, codes: gs.Tensor, grid: Range, place: int) -> gs.Tensor:
+        """onnxruntime fuses no Q/DQ pair whose scale is picked at run time, so this names the kernel itself."""
+        bits, switch = self._mixer.widths[place], self._switch
+        zero = zero_point(self._weight.grids[bits])
+        scales = self._weight.grids[bits].scales * switch.factors[:, place]
+        biases = bias_steps(bias_of(self._node) + switch.corrections[:, place], scales, grid)
+
+        def convolve(inner: Builder, before: int | None) -> gs.Tensor:
+            scale, bias = (
+                self._picked(inner, cells, place) if before is None else inner.constant(cells[before])
+                for cells in (scales, biases)
+            )
+            # The fastest kernel takes only constants of its own branch.
+            source_zero = inner.constant(np.array(grid.zero, np.uint8))
+            weight_zero = inner.constant(np.array(zero, np.uint8 if zero else np.int8))
+            source = channels_first(inner, codes, self._rank), scale_of(grid), source_zero
+            weight = levels_of(inner, self._weight, zero, bits), scale, weight_zero
+            result = inner.add("QLinearConv", *source, *weight, *self._last.inputs[1:], bias, **self._node.attrs)
+            return channels_last(inner, result, self._rank)
+
+        is_cheap = self._weight.view.size <= SMALL_CONV and len(biases) <= FEW_WIDTHS
+        if is_cheap and switch.predecessor and (biases != biases[0]).any():
+            return self._choice(builder, switch.predecessor, convolve, len(biases) - 1)
+        return convolve(builder, None)
 
     def _picked(self, builder: Builder, by_predecessor: Array, place: int) -> gs.Tensor:
         if self._switch.predecessor is None or (by_predecessor == by_predecessor[0]).all():

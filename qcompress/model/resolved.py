@@ -40,7 +40,7 @@ def resolved(proto: onnx.ModelProto, name: str, widths: Sequence[int] | None = N
             )
             disconnect(node)
             for inner in branch.nodes:
-                inner.name = node.name if inner.op in ("If", "Conv", "Gemm", "MatMul") else inner.name
+                inner.name = node.name if inner.op in ("If", "Conv", "QLinearConv", "Gemm", "MatMul") else inner.name
             branch.outputs[0].inputs[0].outputs[0] = result
             graph.nodes.extend(branch.nodes)
         graph.nodes = [node for node in graph.nodes if node.outputs]

@@ -11,11 +11,14 @@ from qcompress.train.network import Network
 _WARM_UP = 0.03
 _USUAL_BITS, _USUAL_COLUMNS = 4, 256
 _SMALL_TENSORS = 1.0
+_MIXER_SHARE = 0.6
+"""Its widths pull the weights different ways, and long strides cost the top one most."""
+
 _DROPS = (0.4, 0.6)
 
 
 def make_optimizer(network: Network, plan: Plan, recipe: Recipe) -> torch.optim.Optimizer:
-    groups, rate = [], recipe.learning_rate
+    groups, rate = [], recipe.learning_rate * (_MIXER_SHARE if plan.mixer else 1)
     for name, trained in network.weights.items():
         weight = plan.weights[name]
         # Coarse levels need long strides to cross, and a wide row adds up its weights' changes.
