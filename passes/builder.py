@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from qcompress.model.disk import parked
 from qcompress.model.graph import all_graphs, all_nodes
 from qcompress.plan import Array
 
@@ -47,7 +48,7 @@ class Builder:
         return gs.Variable(self.name())
 
     def constant(self, values: Array) -> gs.Constant:
-        return gs.Constant(self.name(), np.array(values, order="C"))
+        return gs.Constant(self.name(), parked(np.array(values, order="C")))
 
     def once(self, key: Hashable, make: Callable[[], gs.Tensor]) -> gs.Tensor:
         """Build a tensor on first use and share it after."""

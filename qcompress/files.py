@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from qcompress.errors import UserError
 
 PathLike = str | os.PathLike[str]
+Content = bytes | Iterable[bytes | memoryview]
 
 _OWN_SUFFIXES = (".onnx", ".qcz", ".checkpoint", ".html", ".md", ".xml")
 """Files of these kinds in a data folder are no samples."""
@@ -77,22 +79,28 @@ def _is_part_of(output: Path, source: Path) -> bool:
 
 
 @contextmanager
-def staged(contents: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
-    """Write each file beside its target and yield where. Targets change only if the block succeeds."""
-    drafts = {target: target.with_name(f".qcompress-{secrets.token_hex(8)}.tmp") for target in contents}
+def staged(contents: Mapping[Path, Content]) -> Iterator[dict[Path, Path]]:
+    """Write each file under its own name, in a hidden folder beside its target, and yield where.
+
+    Targets change only if the block succeeds.
+    """
+    hidden = f".qcompress-{secrets.token_hex(8)}.tmp"
+    drafts = {target: target.parent / hidden / target.name for target in contents}
     try:
-        for target, draft in drafts.items():
-            with _writing(target), draft.open("xb") as file:
-                file.write(contents[target])
-                file.flush()
-                os.fsync(file.fileno())
+        for target, content in contents.items():
+            with _writing(target):
+                drafts[target].parent.mkdir(exist_ok=True)
+                with drafts[target].open("xb") as file:
+                    file.writelines([content] if isinstance(content, bytes) else content)
+                    file.flush()
+                    os.fsync(file.fileno())
         yield drafts
         for target, draft in drafts.items():
             with _writing(target):
                 draft.replace(target)
     finally:
         for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+            shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:

@@ -1,17 +1,17 @@
 """From widths to a finished model: calibrate, train, and write. A search asks for several."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
+from qcompress import team
 from qcompress.calibrate.planner import Job, Planner
-from qcompress.choices import Device, Precision
 from qcompress.data.dataset import Dataset
+from qcompress.delivery import Delivery, Made
 from qcompress.metrics.paired import Score
 from qcompress.mixing import fixed_plan, widths_within
-from qcompress.model.archive import Archive, make_archive
+from qcompress.model.archive import make_archive
 from qcompress.passes.emit import emit
 from qcompress.plan import Plan, Planned
 from qcompress.search.menu import Assignment, Menu
@@ -23,33 +23,17 @@ from qcompress.verify.compare import Comparer
 from qcompress.verify.session import NamedSession, open_session
 
 
-@dataclass(frozen=True)
-class Made:
-    planned: Planned
-    """What the file holds. The archive of a Bit-Mixer model keeps every width."""
-    archive: Archive
-    content: bytes
-
-
-@dataclass(frozen=True)
-class Judging:
-    """The samples that a search may see, and those that only confirm its choice."""
-
-    search: Dataset | None
-    confirmation: Dataset | None
-    provider: Device
-
-
 class Maker:
-    def __init__(self, job: Job, lesson: Lesson | None, course: Course, precision: Precision, judging: Judging) -> None:
-        self._job, self._lesson, self._course, self._precision, self._judging = job, lesson, course, precision, judging
+    def __init__(self, job: Job, lesson: Lesson | None, course: Course, delivery: Delivery) -> None:
+        self._job, self._lesson, self._course, self._delivery = job, lesson, course, delivery
         self._planner, self._is_mixer = Planner(job), any(chosen.widths for chosen in job.settings.values())
         self._plans: dict[tuple[object, bool], Planned] = {}
+        self._sizes: dict[tuple[object, bool], int] = {}
         self._scores: dict[tuple[object, bool], Score | None] = {}
 
     @cached_property
     def menu(self) -> Menu:
-        return Menu.of_mixer(self._planned(None).plan) if self._is_mixer else self._planner.menu()
+        return Menu.of_mixer(self._planned(None).plan) if self._is_mixer else team.from_leader(self._planner.menu)
 
     def best_within(self, average: float) -> Assignment:
         return widths_within(self._planned(None).plan, average) if self._is_mixer else self.menu.within(average)[0]
@@ -60,18 +44,25 @@ class Maker:
         archive = make_archive(self._job.model, planned.plan)
         if self._is_mixer and widths:
             planned = replace(planned, plan=fixed_plan(planned.plan, widths))
-        return Made(planned, archive, emit(Archive(archive.skeleton, planned.plan), self._job.format, self._precision))
+        return Made(planned, archive)
 
     def size(self, widths: Assignment, trained: bool = True) -> int:
-        return len(self.made(widths, trained).content)
+        if (key := (_key(widths), trained and self._lesson is not None)) not in self._sizes:
+            self._sizes[key] = self._delivery.written(self.made(widths, trained)).size
+        return self._sizes[key]
 
     def score(self, widths: Assignment, confirming: bool = False) -> Score | None:
-        data, key = self._judging.confirmation if confirming else self._judging.search, (_key(widths), confirming)
+        data, key = self._delivery.confirmation if confirming else self._delivery.search, (_key(widths), confirming)
         if data and key not in self._scores:
-            file = NamedSession("A candidate", open_session(self.made(widths).content, provider=self._judging.provider))
-            found = Comparer(self._job.original, file, {}).run([data], self._job.progress)
-            self._scores[key] = None if found.is_broken else next(iter(found.scores), None)
+            made = self.made(widths)
+            self._scores[key] = team.from_leader(lambda: self._score(made, data))
         return self._scores.get(key)
+
+    def _score(self, made: Made, data: Dataset) -> Score | None:
+        delivery = self._delivery
+        session = open_session(emit(made.fixed, delivery.format, delivery.precision), provider=delivery.provider)
+        found = Comparer(self._job.original, NamedSession("A candidate", session), {}).run([data], self._job.progress)
+        return None if found.is_broken else next(iter(found.scores), None)
 
     def _planned(self, widths: Assignment | None, trained: bool = True) -> Planned:
         if (key := (_key(widths), trained)) not in self._plans:
@@ -84,16 +75,19 @@ class Maker:
             plan, trained = Trainer(self._lesson, self._course, plan, job.progress).train(job.progress)
             planned = replace(planned, trained=trained)
         elif plan.mixer and job.data:
-            network = Network(job.model, job.settings, plan, None, self._course.device)
-            network.start(job.data, job.progress)
-            plan = network.planned()
-        return replace(planned, plan=self._with_presets(plan) if plan.mixer else plan)
+            plan = team.from_leader(partial(self._with_transitions, plan, job.data))
+        return replace(planned, plan=team.from_leader(lambda: self._with_presets(plan)) if plan.mixer else plan)
+
+    def _with_transitions(self, plan: Plan, data: Dataset) -> Plan:
+        network = Network(self._job.model, self._job.settings, plan, None, self._job.device)
+        network.start(data, self._job.progress)
+        return network.planned()
 
     def _with_presets(self, plan: Plan) -> Plan:
         assert plan.mixer
         job, keys, noise = self._job, list(plan.mixer.switches), None
         if job.data and not job.config.profile:
-            file = NamedSession("The model", open_session(emit(make_archive(job.model, plan), job.format)))
+            file = NamedSession("The model", open_session(emit(make_archive(job.model, plan), self._delivery.format)))
             noise = OutputNoise(job.original, file, job.data)
         if noise and job.config.sensitivity == "output":
             return with_presets(plan, switch_errors(keys, plan.mixer.widths, noise, job.progress), noise)

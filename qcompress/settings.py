@@ -53,6 +53,8 @@ class Settings(Struct, frozen=True):
     """The format gives this weight a scale for each `group_size` columns."""
     float_kernel: bool = False
     """The format runs this layer in float."""
+    hurried: bool = False
+    """In a model over 2 GB, rounding forgoes its last few percent for a fraction of the time."""
     widths: tuple[tuple[int, int], ...] = ()
     """Of a switchable layer: each width of its weight, ascending, with that of its input. `bits` is the top one."""
 

@@ -92,7 +92,7 @@ def optimized(path):
     """The graph that onnxruntime really runs."""
     with tempfile.TemporaryDirectory() as folder:
         session(path, Path(folder, "optimized.onnx"))
-        return onnx.load(Path(folder, "optimized.onnx")).graph
+        return onnx.load(Path(folder, "optimized.onnx"), load_external_data=False).graph
 
 
 def kernels(path):

@@ -130,7 +130,8 @@ def test_a_drop_is_confirmed_on_samples_that_the_search_never_saw(classifier, op
     [chosen] = [tried for tried in summary.candidates if tried.chosen]
     assert (summary.passed, summary.comparison.samples, chosen.bytes) == (True, 750, summary.output_bytes)
     assert summary.budget.measured == summary.comparison.drop <= 8
-    assert any(tried.score.drop > 8 and tried.average_bits > chosen.average_bits - 1 for tried in summary.candidates)
+    assert any(tried.score.drop > 8 for tried in summary.candidates)
+    assert len([tried for tried in summary.candidates if tried.bytes < chosen.bytes and tried.score.drop <= 8]) <= 3
     fresh = net.data(2000)
     assert (run(path, fresh)[0].argmax(1) == run(summary.output, fresh)[0].argmax(1)).mean() > 0.89
     assert "Size against accuracy" in page.read_text()

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import Net, language_net, mixed_net, optimized, run, save, session, sqnr, stored
+from graphs import CNN, SAMPLES, Net, language_net, mixed_net, optimized, run, save, session, sqnr, stored
 from hypothesis import given
 from hypothesis import strategies as st
 from test_cli import invoke
@@ -245,7 +245,7 @@ def test_weights_alone_switch_without_data(tmp_path):
     assert sqnr(run(path, feed)[0], at(summary.output, feed, [3] * 6)) < 25
 
 
-def test_training_lowers_the_loss_over_all_widths(mixer, tmp_path):
-    net, path, _ = mixer
-    trained = qcompress.quantize(path, tmp_path / "t.onnx", method="bitmixer", epochs=2, data=net.data(1600)).training
+def test_training_lowers_the_loss_over_all_widths(fashion, tmp_path):
+    options = {"method": "bitmixer", "data": SAMPLES / "calib.npz", "eval_data": fashion, "batch_size": 16}
+    trained = qcompress.quantize(CNN, tmp_path / "t.onnx", epochs=1, samples=32, **options).training
     assert trained.best_loss < 0.9 * trained.start_loss

@@ -1,13 +1,17 @@
 """Passes that write a Plan into its graph."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 
 from qcompress.choices import STORED_WIDTHS, Format, Precision, check_holds_switches, check_holds_tables
-from qcompress.errors import listed
+from qcompress.errors import UserError, listed
 from qcompress.model.archive import Archive
-from qcompress.model.graph import export_model, import_model
+from qcompress.model.disk import is_large
+from qcompress.model.external import Written, byte_size, side_file, stored_tensors, with_side_file
+from qcompress.model.graph import Model, export_model, import_model
 from qcompress.model.load import within_opsets
 from qcompress.passes.builder import run_passes, tidy
 from qcompress.passes.emit.block_weights import DOMAIN, block_weights
@@ -37,7 +41,27 @@ _PASSES: dict[Format, Passes] = {
 
 
 def emit(archive: Archive, format: Format = "packed", precision: Precision = "original") -> bytes:
-    """The ONNX file. `quantize` and `export` both come through here, so they write the same bytes."""
+    """The model as one message, for a session to load."""
+    try:
+        return export_model(_emitted(archive, format, precision)).SerializeToString(deterministic=True)
+    except EncodeError:
+        raise UserError(
+            "Compressed, this model still takes over 2 GB, which is the limit for training, Bit-Mixer, budgets and "
+            "`inspect`. Give plain --bits."
+        ) from None
+
+
+def emit_files(archive: Archive, format: Format, precision: Precision, target: Path) -> Written:
+    """`quantize` and `export` both come through here, so they write the same bytes."""
+    weights = [
+        t for t in stored_tensors(onnx.ModelProto.FromString(archive.skeleton)) if t.name in archive.plan.weights
+    ]
+    if is_large(len(archive.skeleton) + sum(map(byte_size, weights))):
+        return with_side_file(_emitted(archive, format, precision), side_file(target).name)
+    return Written(emit(archive, format, precision))
+
+
+def _emitted(archive: Archive, format: Format, precision: Precision) -> Model:
     proto, plan = onnx.ModelProto.FromString(archive.skeleton), archive.plan
     if plan.mixer:
         check_holds_switches(format, precision)
@@ -50,15 +74,15 @@ def emit(archive: Archive, format: Format = "packed", precision: Precision = "or
         proto.opset_import.add(domain=DOMAIN, version=1)
     if precision == "float16":
         # The converter renames the outputs by which the Plan knows its layers.
-        proto, plan = halve_precision(_rewritten(proto, plan, format, _FIRST), plan), Plan(plan.weights)
-    return _rewritten(proto, plan, format, _PASSES[format]).SerializeToString(deterministic=True)
+        proto, plan = halve_precision(export_model(_rewritten(proto, plan, format, _FIRST)), plan), Plan(plan.weights)
+    return _rewritten(proto, plan, format, _PASSES[format])
 
 
-def _rewritten(proto: onnx.ModelProto, plan: Plan, format: Format, passes: Passes) -> onnx.ModelProto:
+def _rewritten(proto: onnx.ModelProto, plan: Plan, format: Format, passes: Passes) -> Model:
     model = import_model(proto)
     run_passes(passes, Wiring.of(model, plan, format))
     tidy(model.graph)
-    return export_model(model)
+    return model
 
 
 def format_notes(plan: Plan, format: Format) -> Iterator[str]:

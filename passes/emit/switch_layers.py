@@ -13,7 +13,6 @@ from qcompress.passes.emit.look_up_activations import channels_first, channels_l
 from qcompress.passes.emit.wiring import Wiring, parameters_of, scale_of, zero_point
 from qcompress.plan import Array, Mixer, Range, Table, Use
 
-
 SMALL_CONV, FEW_WIDTHS = 1 << 20, 3
 """A bias that is picked at run time slows a Conv by the size of its output. In a small Conv, whose output tends to be
 large and whose copies in memory are cheap, each of the predecessor's few widths gets a branch with a constant bias."""

@@ -1,6 +1,6 @@
 """The order of work: probe, equalise, choose widths, place, and fit every layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -12,8 +12,10 @@ from qcompress.calibrate.placement import Placement, place
 from qcompress.calibrate.probe import Probe, Prober
 from qcompress.calibrate.walk import Walk
 from qcompress.calibrate.weights import least_scales, weight_without_data
-from qcompress.choices import Format
+from qcompress.choices import Device
 from qcompress.data.dataset import Dataset, Feed
+from qcompress.data.synthetic import synthetic_feeds
+from qcompress.engine.steps import graph_steps, input_values
 from qcompress.mixing import with_switches
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
@@ -26,7 +28,7 @@ from qcompress.search.sensitivity import cautious_ranks, sensitivities_of, shake
 from qcompress.search.widths import open_widths, usual_widths
 from qcompress.settings import Config, Settings
 from qcompress.train.losses import distillation
-from qcompress.verify.session import NamedSession
+from qcompress.verify.session import NamedSession, loading
 
 PROBE_SAMPLES, PROBE_BATCH, PROBE_BYTES = 25, 8, 1 << 30
 SHAKEN_BATCHES = 4
@@ -44,12 +46,14 @@ class Job:
     data: Dataset | None
     synthetic: Sequence[Feed]
     """What the probe runs on where there is no data. No weight is regressed on it."""
-    limit_memory: bool
     original: NamedSession
-    format: Format
     config: Config
     seed: int
+    device: Device
     progress: Progress
+    limit_memory: bool
+    is_large: bool
+    """Its weights stay on disk, and onnxruntime, which would load them all, is spared where it can be."""
 
 
 class Planner:
@@ -57,7 +61,7 @@ class Planner:
     def __init__(self, job: Job) -> None:
         self._job, self._layers, self._data = job, list(job.settings), job.data
         self._probe, feeds = _probe(job)
-        shaken = shake_weights(job.model, self._layers, feeds[:SHAKEN_BATCHES], job.seed)
+        shaken = {} if job.is_large else shake_weights(job.model, self._layers, feeds[:SHAKEN_BATCHES], job.seed)
         # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
         only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0].values())
         equalize(job.model, job.settings, self._probe, realistic=job.data is not None or only_ids)
@@ -72,7 +76,9 @@ class Planner:
         job, data = self._job, self._data
         widths = usual_widths(job.settings, job.config, self._sensitivities, self._ranks) if widths is None else widths
         settings = {
-            layer: msgspec.structs.replace(chosen, bits=widths.get(layer.weight_name, chosen.bits))
+            layer: msgspec.structs.replace(
+                chosen, bits=widths.get(layer.weight_name, chosen.bits), hurried=job.is_large
+            )
             for layer, chosen in job.settings.items()
         }
         placement = place(job.model.graph, settings, self._probe, has_data=data is not None)
@@ -118,7 +124,7 @@ def _probe(job: Job) -> tuple[Probe, list[Feed]]:
     """One sample goes first, to show how many the rest may take at a time."""
     prober, data = Prober(job.model, list(job.settings), job.seed), job.data
     if data is None:
-        feeds = list(job.synthetic)
+        feeds = synthetic_feeds(job.model.header, _runner(job.model), job.seed) if job.is_large else list(job.synthetic)
         for index, feed in enumerate(track(job.progress, "Probing", feeds), 1):
             if index * prober.add(feed, 1) > PROBE_BYTES:
                 return prober.result(), feeds[:index]
@@ -133,6 +139,18 @@ def _probe(job: Job) -> tuple[Probe, list[Feed]]:
         feeds.append(rest.read(samples).feed)
         prober.add(feeds[-1], len(samples))
     return prober.result(), feeds
+
+
+def _runner(model: Model) -> Callable[[Feed], None]:
+    def run(feed: Feed) -> None:
+        values = input_values(model, feed)
+        for step in graph_steps(model):
+            with loading("the model"):
+                values |= step.run(values)
+            for name in step.frees:
+                del values[name]
+
+    return run
 
 
 def _fit_without_data(

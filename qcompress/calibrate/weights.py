@@ -5,12 +5,14 @@ import torch
 from torch import Tensor
 
 from qcompress.calibrate.probe import Channels
+from qcompress.model.disk import parked
+from qcompress.model.graph import values_of
 from qcompress.model.layers import Layer
-from qcompress.plan import SAFE_LEVEL, Blocks, Grid, Outliers, Weight
+from qcompress.plan import SAFE_LEVEL, Array, Blocks, Grid, Outliers, Weight
 from qcompress.quantizers.assumed import assumed_curvature
 from qcompress.quantizers.curvature import Curvature
 from qcompress.quantizers.feedback import Exceptions
-from qcompress.quantizers.fit import Problem, fit_layer
+from qcompress.quantizers.fit import Problem, fit_layer, row_parts
 from qcompress.quantizers.outliers import MAX_BITS, find_outliers, least_steps
 from qcompress.quantizers.zeros import is_pruned, smallest
 from qcompress.settings import Settings
@@ -26,7 +28,10 @@ def make_problem(
     floor = least_scales(layer) if min_scales is None else min_scales
     limit = level_limit(settings, on_int8=min_scales is not None)
     outliers = outliers_of(layer, settings)
-    steps = None if outliers is None else least_steps(weights, outliers, None if min_scales is None else limit)
+    steps = None
+    if outliers is not None:
+        reach = None if min_scales is None else limit
+        steps = torch.cat([least_steps(weights[:, rows], outliers[:, rows], reach) for rows in _parts(layer)], 1)
     return Problem(weights, curvature, floor, limit, Exceptions(zeros, outliers, steps))
 
 
@@ -36,10 +41,9 @@ def level_limit(settings: Settings, on_int8: bool) -> int:
 
 def zeros_of(layer: Layer, settings: Settings) -> Tensor | None:
     """The weights that are pruned already, or are to be."""
-    matrices = layer.matrices()
     if settings.prune:
-        return torch.from_numpy(smallest(matrices, settings.prune, by_row=settings.scales == "channel"))
-    return torch.from_numpy(matrices == 0) if settings.bits > 1 and is_pruned(matrices) else None
+        return torch.from_numpy(smallest(layer.matrices(), settings.prune, by_row=settings.scales == "channel"))
+    return torch.from_numpy(_stored(layer) == 0) if settings.bits > 1 and is_pruned(_stored(layer)) else None
 
 
 def outliers_of(layer: Layer, settings: Settings) -> Tensor | None:
@@ -47,19 +51,34 @@ def outliers_of(layer: Layer, settings: Settings) -> Tensor | None:
     is_plain = settings.rounding == "nearest" or settings.scales == "layer" or settings.stored_widths
     if is_plain or settings.bits > MAX_BITS or settings.prune or settings.widths:
         return None
-    matrices = layer.matrices()
-    return None if is_pruned(matrices) else find_outliers(torch.from_numpy(matrices))
+    if is_pruned(_stored(layer)):
+        return None
+    mask = torch.zeros(_stored(layer).shape, dtype=torch.bool)
+    for rows in _parts(layer):
+        if (found := find_outliers(torch.from_numpy(layer.matrices(rows)))) is not None:
+            mask[:, rows] = found
+    return mask if mask.any() else None
+
+
+def _stored(layer: Layer) -> Array:
+    """The matrices to read, without a copy."""
+    return layer.view.matrices(values_of(layer.weight))
+
+
+def _parts(layer: Layer) -> list[slice]:
+    return row_parts(layer.view.rows // layer.view.groups, layer.view.size)
 
 
 def fit_weight(layer: Layer, problem: Problem, settings: Settings) -> Weight:
     view, fit = layer.view, fit_layer(problem, settings)
-    codes = np.ascontiguousarray(view.tensor(fit.codes.to(torch.uint8).numpy()))
+    codes = parked(np.ascontiguousarray(view.tensor(fit.codes.numpy())))
     scales, squeeze, outliers = fit.scales, None, None
     if (mask := problem.exceptions.outliers) is not None and problem.exceptions.least_steps is not None:
         scales = fit.scales.maximum(problem.exceptions.least_steps)
         squeeze = None if scales.equal(fit.scales) else (fit.scales / scales).flatten().numpy()
         places = np.flatnonzero(view.tensor(mask.numpy()))
-        levels = view.tensor((problem.weights / scales[..., None]).numpy()).flat[places]
+        steps = np.broadcast_to(view.spread(scales.numpy()), view.shape)
+        levels = view.tensor(problem.weights.numpy()).flat[places] / steps.flat[places]
         outliers = Outliers(places.astype(np.int32), levels.round().astype(np.int16))
     blocks = None if fit.block_factors is None else Blocks(settings.group_size, fit.block_factors.char().numpy())
     grid = Grid(fit.codebook.levels.astype(np.int8), scales.flatten().numpy(), squeeze, blocks)

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 import qcompress
+from qcompress import team
 from qcompress.choices import ActBits, Device, Loss, Method, Rounding
 from qcompress.cli import options
 from qcompress.cli.options import GATE_MISSED, PATH, one_of
@@ -27,7 +28,7 @@ from qcompress.cli.options import GATE_MISSED, PATH, one_of
 )
 @click.option("--augment", is_flag=True, help="Shift and mirror pictures, or jitter point clouds, in training.")
 @click.option("--loss", type=one_of(Loss), default="distill", help="Learn from the float model, or from labels.")
-@click.option("--device", type=one_of(Device), default="cpu", help="Where torch trains.")
+@click.option("--device", type=one_of(Device), default="cpu", help="Where torch calibrates and trains.")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint that an interrupted run left.")
 @options.file_format(None, "packed, or float on cuda")
 @options.provider
@@ -46,8 +47,11 @@ def quantize(as_json: bool, **arguments: Any) -> None:
     from qcompress.cli import render  # rich and the library load after --help has had its chance.
     from qcompress.reports.rows import summary_parts
 
+    if team.is_follower():
+        qcompress.quantize(**arguments, distributed=True)
+        return
     with render.progress_display() as progress:
-        summary = qcompress.quantize(**arguments, progress=progress)
+        summary = qcompress.quantize(**arguments, distributed=team.is_launched(), progress=progress)
     render.show(summary, summary_parts, as_json)
     if not summary.passed:
         raise click.exceptions.Exit(GATE_MISSED)

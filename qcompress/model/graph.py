@@ -2,12 +2,13 @@
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.ir.tensor import LazyValues
 from onnx_graphsurgeon.logger import G_LOGGER
 
 from qcompress.plan import Array
@@ -57,8 +58,23 @@ def _is_empty_list(value: object) -> bool:
     return isinstance(value, list) and not value
 
 
-def export_model(model: Model) -> onnx.ModelProto:
+def placeholder(tensor: gs.Constant) -> onnx.TensorProto:
+    """Its name, type and shape, without its values."""
+    kind = (
+        tensor.dtype if isinstance(tensor.dtype, int) else onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+    )
+    return onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=kind)
+
+
+def export_model(model: Model, stubs: Mapping[str, onnx.TensorProto] | None = None) -> onnx.ModelProto:
+    """`stubs` stand in for the constants of their names, whose values are then never copied."""
+    # Only the private field gives a constant's values without loading them.
+    swapped = [(tensor, tensor._values) for tensor in (constants(model.graph) if stubs else ())]
+    for tensor, values in swapped:
+        tensor.values = LazyValues(stubs[tensor.name]) if stubs and tensor.name in stubs else values
     exported = gs.export_onnx(model.graph, do_type_check=False).graph
+    for tensor, values in swapped:
+        tensor.values = values
     _store_constants_once(exported)
     proto = onnx.ModelProto()
     proto.CopyFrom(model.header)

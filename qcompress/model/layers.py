@@ -75,8 +75,8 @@ class Layer:
         """Of a linear layer."""
         return self.view.columns // math.prod(self.kernel) * self.view.groups
 
-    def matrices(self) -> Array:
-        return self.view.matrices(values_of(self.weight)).astype(np.float32)
+    def matrices(self, rows: slice = slice(None)) -> Array:
+        return self.view.matrices(values_of(self.weight))[:, rows].astype(np.float32)
 
 
 def is_row_lookup(node: gs.Node) -> bool:

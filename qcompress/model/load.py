@@ -12,9 +12,10 @@ from onnx import external_data_helper, numpy_helper
 
 from qcompress.errors import UserError
 from qcompress.files import read_bytes
-from qcompress.model.graph import proto_graphs
+from qcompress.model.disk import MAX_MESSAGE_BYTES, is_large
+from qcompress.model.external import load_small_tensors, map_big_tensors, side_files
+from qcompress.model.graph import Model, import_model, proto_graphs
 
-MAX_MODEL_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 MAX_DEPTH = 30  # Near the most that protobuf parses.
 LOWEST_OPSET = 13  # The first with a scale a channel in DequantizeLinear.
 HIGHEST_OPSET = 27  # onnxruntime has no DequantizeLinear kernel above it.
@@ -39,9 +40,13 @@ class ModelFile:
     sources: tuple[Path, ...]
     """The files that it comes from."""
 
+    @property
+    def is_large(self) -> bool:
+        return is_large(self.size)
+
 
 def read_model(path: Path) -> ModelFile:
-    content = read_bytes(path, MAX_MODEL_BYTES)
+    content = read_bytes(path, MAX_MESSAGE_BYTES)
     if not content:
         raise UserError(f"{path} is empty. Export or download the model again.")
     for start, problem in _OTHER_FILES.items():
@@ -55,20 +60,19 @@ def read_model(path: Path) -> ModelFile:
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         raise UserError(f"{path} is cut short, corrupt or not an ONNX file. Export or download the model again.")
-    side_files = sorted({path.parent / location for location in _external_locations(proto)})
-    for file in side_files:
-        if not file.is_file():
-            raise UserError(f"{path} keeps its weights in {file}, which is missing. Copy it beside the model.")
-    sources = (path, *side_files)
+    sources = (path, *side_files(proto, path))
     return ModelFile(str(path), path, proto, path, sum(file.stat().st_size for file in sources), sources)
 
 
-def _external_locations(proto: onnx.ModelProto) -> list[str]:
-    graphs = list(proto_graphs(proto.graph))
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [attribute.t for graph in graphs for node in graph.node for attribute in node.attribute]
-    external = filter(external_data_helper.uses_external_data, tensors)
-    return [entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"]
+def working_model(file: ModelFile) -> Model:
+    """The model to compress. The weights of a large one stay on disk."""
+    if not file.is_large:
+        return import_model(normalized(file))
+    _drop_weights_from_inputs(file.proto)
+    load_small_tensors(file.proto, file.path.parent)
+    model = import_model(within_opsets(_plain(file.proto), file.name))
+    map_big_tensors(model.graph, file.path.parent)
+    return model
 
 
 def normalized(file: ModelFile) -> onnx.ModelProto:
@@ -78,10 +82,16 @@ def normalized(file: ModelFile) -> onnx.ModelProto:
 
 def whole_model(file: ModelFile) -> onnx.ModelProto:
     """The same at its own opset."""
-    if file.size > MAX_MODEL_BYTES:
-        raise UserError(f"{file.name} holds {file.size:,} bytes with its side files. qcompress takes models to 2 GB.")
-    proto = file.proto
-    external_data_helper.load_external_data_for_model(proto, str(file.path.parent))
+    if file.size > MAX_MESSAGE_BYTES:
+        raise UserError(
+            f"{file.name} holds {file.size:,} bytes with its side files, and `inspect`, --layers and --html read "
+            "files to 2 GB. `diff` without those, and `bench`, take any size."
+        )
+    external_data_helper.load_external_data_for_model(file.proto, str(file.path.parent))
+    return _plain(file.proto)
+
+
+def _plain(proto: onnx.ModelProto) -> onnx.ModelProto:
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
     for graph in proto_graphs(proto.graph):

@@ -3,16 +3,18 @@
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import get_args
 
 import msgspec
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from qcompress.choices import Method
 from qcompress.errors import UserError
 from qcompress.plan import Mixer, Weight
 
-_LEVELS = re.compile(r"(wq|kmeans|uniform|llt|bitmixer)([1-8])\.q[0-9a-f]+")
+_LEVELS = re.compile(rf"({'|'.join(get_args(Method))})([1-8])\.q[0-9a-f]+")
 _RESCALED = "qcompress.rescaled"
 _SWITCHABLE = "qcompress.bitmixer"
 

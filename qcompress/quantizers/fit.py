@@ -1,6 +1,6 @@
 """Quantizes one layer's matrices: levels, then scales, then rounding."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ STRETCHES = (0.92, 1.0, 1.08, 1.17, 1.28)
 NUDGES = (0.94, 1.0, 1.06)
 TRIAL_ROWS = 48
 MAX_CLUSTERED = 1 << 17
+PART_SIZE, _SAMPLED_ROWS = 1 << 23, 256
 
 WIDER_SHARE = 2.0
 """In choosing a Bit-Mixer code, each further bit makes a width's error count this many times more."""
@@ -46,6 +47,10 @@ class Problem:
     """The largest size of a level."""
     exceptions: Exceptions
 
+    def of_rows(self, rows: slice) -> "Problem":
+        weights, min_scales = self.weights[:, rows].contiguous(), self.min_scales[:, rows]
+        return Problem(weights, self.curvature, min_scales, self.limit, self.exceptions.of_rows(rows))
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -55,9 +60,35 @@ class Fit:
     block_factors: Tensor | None = None
     narrower: dict[int, tuple[Array, Tensor]] = field(default_factory=dict)
     """The levels and scales of each lower width that reads the same codes."""
+    stretch: float = 1
+
+
+def row_parts(rows: int, size: int) -> list[slice]:
+    """Few enough rows at a time that their working copies stay small."""
+    count = min(-(-size // PART_SIZE), rows)
+    return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
 
 
 def fit_layer(problem: Problem, settings: Settings) -> Fit:
+    """In a big layer, rows from all over choose the levels, and then each part is rounded to them."""
+    parts = row_parts(problem.weights.shape[1], problem.weights.numel())
+    is_paper = settings.method == "wq" and settings.rounding == "nearest"
+    if len(parts) == 1 or settings.scales == "layer" or settings.widths or is_paper:
+        return _fit_rows(problem, settings, None)
+    sampled = slice(None, None, -(-problem.weights.shape[1] // _SAMPLED_ROWS))
+    chosen = None if settings.grouped else _fit_rows(problem.of_rows(sampled), settings, None)
+    fits = [_fit_rows(problem.of_rows(rows), settings, chosen) for rows in parts]
+    factors = [fit.block_factors for fit in fits if fit.block_factors is not None]
+    codes, scales = torch.cat([fit.codes for fit in fits], 1), torch.cat([fit.scales for fit in fits], -1)
+    return Fit(fits[0].codebook, codes, scales, torch.cat(factors) if factors else None)
+
+
+def _fit_rows(problem: Problem, settings: Settings, chosen: Fit | None) -> Fit:
+    fit = _fit_any(problem, settings, chosen)
+    return replace(fit, codes=fit.codes.to(torch.uint8))
+
+
+def _fit_any(problem: Problem, settings: Settings, chosen: Fit | None) -> Fit:
     if settings.grouped:
         return _fit_blocks(problem, settings)
     if settings.widths:
@@ -69,7 +100,9 @@ def fit_layer(problem: Problem, settings: Settings) -> Fit:
     normalized = (weights / norms.clamp(min=torch.finfo(torch.float32).tiny)).numpy()
     if settings.method == "wq" and settings.rounding == "nearest" and zeros is None:
         return _paper_wq(problem, normalized, norms[..., 0], settings)
-    if settings.method == "llt":
+    if chosen:
+        codebooks = [chosen.codebook]
+    elif settings.method == "llt":
         mirrored = settings.llt_levels == "mirrored" or zeros is not None
         codebooks = [Codebook("llt", weight_levels(settings.bits, problem.limit, mirrored))]
     elif zeros is None:
@@ -83,7 +116,8 @@ def fit_layer(problem: Problem, settings: Settings) -> Fit:
     if problem.curvature is None:
         fits = (_round_nearest(weights, book, scale.maximum(problem.min_scales)) for book, scale in trials)
         return min(fits, key=lambda fit: float((weights - _values(fit)).square().sum()))
-    return _round_best(problem, problem.curvature, trials, settings)
+    book, scale, stretch = (*trials[0], chosen.stretch) if chosen else _best_trial(problem, problem.curvature, trials)
+    return replace(_round_nudged(problem, problem.curvature, book, scale * stretch, settings), stretch=stretch)
 
 
 def errors_by_width(problem: Problem, settings: Settings, gains: Tensor) -> Tensor:
@@ -199,10 +233,10 @@ def _round_nearest(weights: Tensor, codebook: Codebook, scales: Tensor) -> Fit:
     return Fit(codebook, nearest_codes(weights / scales[..., None], _levels(codebook)), scales)
 
 
-def _round_best(
-    problem: Problem, curvature: Curvature, trials: list[tuple[Codebook, Tensor]], settings: Settings
-) -> Fit:
-    """Try every codebook and stretch on some rows, and round all rows with the winner."""
+def _best_trial(
+    problem: Problem, curvature: Curvature, trials: list[tuple[Codebook, Tensor]]
+) -> tuple[Codebook, Tensor, float]:
+    """Tries every codebook and stretch on some rows."""
     weights, some = problem.weights, _trial_rows(problem.weights)
     books = [book for book, _ in trials for _ in STRETCHES]
     scales = torch.stack([scale * stretch for _, scale in trials for stretch in STRETCHES], 1)
@@ -211,12 +245,16 @@ def _round_best(
     _, errors = round_with_feedback(
         weights[:, some], scales[:, :, some], list(map(_levels, books)), curvature, exceptions
     )
-    winner = int(errors.sum((0, 2)).argmin())
-    levels = _levels(books[winner])
-    # Rounding is partly luck, so each row keeps the best of a few scales around the winner's.
-    nudges = torch.tensor(NUDGES if settings.scales == "channel" else (1.0,))
-    scales = (scales[:, winner, None] * nudges[:, None]).maximum(problem.min_scales[:, None])
-    chosen, errors = round_with_feedback(weights, scales, [levels] * len(nudges), curvature, problem.exceptions)
+    trial, stretch = divmod(int(errors.sum((0, 2)).argmin()), len(STRETCHES))
+    return *trials[trial], STRETCHES[stretch]
+
+
+def _round_nudged(problem: Problem, curvature: Curvature, book: Codebook, scales: Tensor, settings: Settings) -> Fit:
+    """Rounding is partly luck, so each row keeps the best of a few scales around the one given."""
+    levels, floor = _levels(book), problem.min_scales[:, None]
+    nudges = torch.tensor(NUDGES if settings.scales == "channel" and not settings.hurried else (1.0,))
+    scales = (scales[:, None].maximum(floor) * nudges[:, None]).maximum(floor)
+    chosen, errors = round_with_feedback(problem.weights, scales, [levels] * len(nudges), curvature, problem.exceptions)
     best = errors.argmin(1, keepdim=True)
     chosen = chosen.take_along_dim(best[..., None], 1)[:, 0]
-    return Fit(books[winner], nearest_codes(chosen, levels), scales.take_along_dim(best, 1)[:, 0])
+    return Fit(book, nearest_codes(chosen, levels), scales.take_along_dim(best, 1)[:, 0])

@@ -56,7 +56,9 @@ def summary_parts(summary: "Summary") -> Iterator[Part]:
     yield "Size", _sizes(summary.original_bytes, summary.output_bytes)
     widths = Counter(layer.bits for layer in summary.layers if layer.bits)
     spread = ", ".join(f"{count} at {bits}" for bits, count in sorted(widths.items()))
-    kernels = f"; {summary.int8_layers} on int8 kernels" * (summary.format == "packed")
+    kernels = f"; {summary.int8_layers} on int8 kernels" * (
+        summary.format == "packed" and summary.int8_layers is not None
+    )
     yield "Layers", f"{summary.average_bits:.2f} bits a weight ({spread}){kernels}"
     if trained := summary.training:
         losses = f"held-out loss {trained.start_loss:.4g} -> {trained.best_loss:.4g} at epoch {trained.best_epoch}"

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qcompress import team
 from qcompress.plan import CODES, Range, Table
 from qcompress.quantizers.llt import passed_between
 from qcompress.quantizers.tables import code_counts, codes_of, fit_table, flat, gather, ladder_of, ladder_table
@@ -65,7 +66,8 @@ class RefittedInput(nn.Module):
         source = self._table.source
         codes = codes_of(values.detach(), source)
         if phase.recluster:
-            table = fit_table(code_counts(values.detach(), source), source, self._settings)
+            counts = team.summed(torch.from_numpy(code_counts(values.detach(), source)))
+            table = fit_table(counts.numpy(), source, self._settings)
             self.entries = torch.tensor(table.entries).to(self.entries)
             self.output = torch.tensor([table.output.scale, table.output.zero]).to(self.output)
         outputs = (self.entries - self.output[1]) * self.output[0]
@@ -83,7 +85,7 @@ def bounds(grid: Range) -> list[float]:
 
 
 def _counts(codes: Tensor) -> Tensor:
-    return flat(_some(codes)).bincount(minlength=len(CODES))
+    return team.summed(flat(_some(codes)).bincount(minlength=len(CODES)))
 
 
 def _some(batch: Tensor) -> Tensor:

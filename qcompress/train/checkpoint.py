@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from qcompress import team
 from qcompress.errors import UserError
 from qcompress.files import write_files
 
@@ -40,18 +41,10 @@ class Run:
         write_files({path: safetensors.torch.save(tensors, {"standing": msgspec.json.encode(self.standing).decode()})})
 
     def restore(self, path: Path) -> None:
-        parts: dict[str, State] = defaultdict(dict)
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                standing = msgspec.json.decode((file.metadata() or {}).get("standing", ""), type=Standing)
-                for key in file.keys():  # noqa: SIM118
-                    part, _, name = key.partition("/")
-                    parts[part][name] = file.get_tensor(key)
-        except (safetensors.SafetensorError, msgspec.DecodeError, OSError):
-            raise UserError(f"{path} is damaged, or is no checkpoint. Leave out --resume to start again.") from None
+        standing, parts = team.from_leader(lambda: _read(path))
         if standing.fingerprint != self.standing.fingerprint:
             raise UserError(
-                f"{path} is from a run with another model, data, options or number of threads. "
+                f"{path} is from a run with another model, data, options or number of threads or processes. "
                 "Give the same command as then, or leave out --resume to start again."
             )
         self.standing, self.best = standing, parts.pop("best", {})
@@ -59,3 +52,16 @@ class Run:
         self.optimizer.load_state_dict(
             self.optimizer.state_dict() | {"state": {int(key): state for key, state in parts.items()}}
         )
+
+
+def _read(path: Path) -> tuple[Standing, dict[str, State]]:
+    parts: dict[str, State] = defaultdict(dict)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            standing = msgspec.json.decode((file.metadata() or {}).get("standing", ""), type=Standing)
+            for key in file.keys():  # noqa: SIM118
+                part, _, name = key.partition("/")
+                parts[part][name] = file.get_tensor(key)
+    except (safetensors.SafetensorError, msgspec.DecodeError, OSError):
+        raise UserError(f"{path} is damaged, or is no checkpoint. Leave out --resume to start again.") from None
+    return standing, parts

@@ -39,19 +39,20 @@ class Course:
         check_choice("device", self.device, get_args(Device))
         if not callable(self.loss):
             check_choice("loss", self.loss, get_args(Loss))
+        if self.device == "cuda":
+            import torch
+
+            if not torch.cuda.is_available():
+                raise UserError(
+                    "--device cuda: torch finds no CUDA device. Install its CUDA build, or give --device cpu."
+                )
 
     def is_wanted(self, method_learns: bool, has_data: bool) -> bool:
         wanted = method_learns if self.epochs is None else self.epochs > 0
         if wanted and not has_data:
             raise UserError("Training needs samples. Give --data, or --epochs 0 to calibrate only.")
-        if (
-            not wanted
-            and self.epochs is None
-            and (self.augment or self.resume or self.loss != "distill" or self.device != "cpu")
-        ):
-            raise UserError(
-                "--augment, --loss, --device and --resume are for training. Give --epochs, or leave them out."
-            )
+        if not wanted and self.epochs is None and (self.augment or self.resume or self.loss != "distill"):
+            raise UserError("--augment, --loss and --resume are for training. Give --epochs, or leave them out.")
         return wanted
 
     def check(self, batch: Batch) -> None:
@@ -62,13 +63,6 @@ class Course:
             if self.loss != "distill" and batch.labels is not None and batch.labels.ndim > 2:
                 raise UserError(
                     "--augment would move the samples but not their labels. Leave out one of it and --loss."
-                )
-        if self.device == "cuda":
-            import torch
-
-            if not torch.cuda.is_available():
-                raise UserError(
-                    "--device cuda: torch finds no CUDA device. Install its CUDA build, or give --device cpu."
                 )
 
 

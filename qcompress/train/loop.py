@@ -5,15 +5,18 @@ import logging
 import math
 import statistics
 import time
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from qcompress import team
 from qcompress.data.dataset import Batch
 from qcompress.engine.steps import to_value
 from qcompress.errors import UserError, listed
-from qcompress.model.archive import Archive, archive_bytes, make_archive
+from qcompress.model.archive import Archive, archive_parts, make_archive
 from qcompress.model.switching import blocks
 from qcompress.passes.emit import emit
 from qcompress.plan import Array, Plan, Trained
@@ -21,7 +24,7 @@ from qcompress.progress import Progress, silent
 from qcompress.train.augment import augmented
 from qcompress.train.checkpoint import Run, Standing
 from qcompress.train.course import Course, Lesson
-from qcompress.train.losses import Objective, against_labels, distillation, users_objective
+from qcompress.train.losses import Objective, Outputs, against_labels, distillation, users_objective
 from qcompress.train.network import Network
 from qcompress.train.optimizer import make_optimizer, set_rates
 from qcompress.train.phase import Phase
@@ -53,13 +56,16 @@ class Trainer:
             self._stages, plan = Stages(plan.mixer, groups, course.recipe, course.seed), self.network.planned()
         self._start = make_archive(lesson.model, plan)
         self._cuts = self._gradient_cuts()
-        loss = self._held_out_loss(plan)
+        self._forward: Callable[..., Outputs] = self.network
+        if team.size() > 1:  # Widths leave some tensors out of a step. Every process measures the same statistics.
+            self._forward = DistributedDataParallel(self.network, find_unused_parameters=True)
+        loss = team.from_leader(lambda: self._held_out_loss(plan))
         standing = Standing(self._fingerprint(loss), loss, loss)
         self._run = Run(self.network, make_optimizer(self.network, plan, course.recipe), standing, {})
 
     def train(self, progress: Progress) -> tuple[Plan, Trained]:
         course, run, steps = self._course, self._run, self._epochs * self._epoch_steps
-        if course.resume and course.checkpoint.exists():
+        if course.resume and team.from_leader(course.checkpoint.exists):
             run.restore(course.checkpoint)
         elif course.resume:
             log.warning("There is no checkpoint %s, so training starts from the beginning.", course.checkpoint)
@@ -70,7 +76,7 @@ class Trainer:
                 ends_epoch = standing.step % self._epoch_steps == 0
                 if ends_epoch and (not self._stages or standing.step > self._stages.last_begins(steps)):
                     self._keep_if_best(epoch)
-                if ends_epoch or time.monotonic() > saved + CHECKPOINT_SECONDS:
+                if team.is_leader() and (ends_epoch or time.monotonic() > saved + CHECKPOINT_SECONDS):
                     run.save(course.checkpoint)
                     saved = time.monotonic()
                 stage = f"Training, epoch {epoch} of {self._epochs}, loss {standing.recent_loss:.4g}"
@@ -86,8 +92,11 @@ class Trainer:
         set_rates(optimizer, standing.step, steps, recipe)
         optimizer.zero_grad()
         phase = Phase.at(standing.step, steps, recipe)
-        loss = self._loss(batch, self._stages.drawn(phase, standing.step, steps) if self._stages else phase)
-        loss.backward()
+        phase = self._stages.drawn(phase, standing.step, steps) if self._stages else phase
+        own, share = _own_part(batch)
+        loss = self._objective(self._forward(own.feed, phase), own) * share
+        (loss * team.size()).backward()  # The processes' gradients are averaged.
+        loss = team.summed(loss.detach())
         # A table's rescaled gradient is so large that it would set the norm of all.
         for tables in (False, True):
             tensors = [t for name, t in self.network.named_parameters() if name.endswith("logits") == tables]
@@ -107,9 +116,6 @@ class Trainer:
                 f"Set learning_rate below {self._course.recipe.learning_rate:g}, under [train] in --config."
             )
 
-    def _loss(self, batch: Batch, phase: Phase, cuts: set[str] | None = None) -> torch.Tensor:
-        return self._objective(self.network(batch.feed, phase, cuts), batch)
-
     def _batches(self, epoch: int) -> list[Array]:
         """Chance depends only on the seed and the place in the run, so a resumed run repeats it."""
         random, data = np.random.default_rng([self._course.seed, 0, epoch]), self._lesson.training
@@ -124,7 +130,8 @@ class Trainer:
 
     def _gradient_cuts(self) -> tuple[str, ...]:
         cuts: set[str] = set()
-        loss = self._loss(next(iter(self._lesson.training)), Phase(), cuts)
+        batch = next(iter(self._lesson.training))
+        loss = self._objective(self.network(batch.feed, Phase(), cuts), batch)
         if not loss.requires_grad:
             cause = f"cannot pass {listed(sorted(cuts))}" if cuts else "reach no weight from the model's float outputs"
             raise UserError(f"There is nothing to train: gradients {cause}. Give --epochs 0.")
@@ -134,7 +141,7 @@ class Trainer:
 
     def _keep_if_best(self, epoch: int) -> None:
         standing = self._run.standing
-        if (loss := self._held_out_loss(self.network.planned())) < standing.best_loss:
+        if (loss := team.from_leader(lambda: self._held_out_loss(self.network.planned()))) < standing.best_loss:
             standing.best_loss, standing.best_epoch = loss, epoch
             self._run.best = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
 
@@ -159,7 +166,19 @@ class Trainer:
         asked = course.recipe, course.augment, course.seed, course.device, loss
         facts = *asked, self._epochs, list(self._lesson.settings.values()), len(data), data.batch_size, start_loss
         described = msgspec.json.encode(facts)
-        return hashlib.sha256(archive_bytes(self._start) + described).hexdigest()
+        return hashlib.sha256(next(archive_parts(self._start)) + described).hexdigest()
+
+
+def _own_part(batch: Batch) -> tuple[Batch, float]:
+    """This process's samples, and their share of the loss. A batch that cannot be cut goes whole to each."""
+    arrays = [*batch.feed.values(), *([] if batch.labels is None else [batch.labels])]
+    if batch.data.fixed_batch or batch.count < team.size() or any(a.shape[:1] != (batch.count,) for a in arrays):
+        return batch, 1 / team.size()
+    feed = {name: array[team.share()] for name, array in batch.feed.items()}
+    own = Batch(
+        feed, None if batch.labels is None else batch.labels[team.share()], batch.samples[team.share()], batch.data
+    )
+    return own, own.count / batch.count
 
 
 def _objective(lesson: Lesson, course: Course) -> Objective:

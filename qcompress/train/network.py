@@ -19,7 +19,8 @@ from qcompress.progress import Progress, track
 from qcompress.quantizers.activation import round_rows, round_to_range
 from qcompress.settings import Settings
 from qcompress.train.activations import LearnedInput, RefittedInput, bounds
-from qcompress.train.outputs import LEAST_VALUES, MOMENTUM, TrainedOutput
+from qcompress.train.norm import LEAST_VALUES, batch_norm
+from qcompress.train.outputs import TrainedOutput
 from qcompress.train.phase import EXPORTED, Phase
 from qcompress.train.stages import covering_widths
 from qcompress.train.switched import SwitchedWeight, TransitionalNorm
@@ -178,11 +179,11 @@ class Network(nn.Module):
 
     def _batch_norm(self, step: Step, inputs: dict[str, Value]) -> dict[str, Value]:
         """One that no layer could absorb. It stays frozen if it shares a constant, or the batch is too small."""
-        x, *parts = (inputs.get(tensor.name) for tensor in step.node.inputs)
-        if x is None or any(part is None for part in parts) or x.numel() < LEAST_VALUES * x.shape[1]:
+        if any(tensor.name not in inputs for tensor in step.node.inputs):
             return step.run(inputs)
-        (gain, shift, mean, variance), epsilon = parts, step.node.attrs.get("epsilon", 1e-5)
-        return {step.key: F.batch_norm(x, mean, variance, gain, shift, True, MOMENTUM, epsilon)}
+        x, gain, shift, mean, variance = (inputs[tensor.name] for tensor in step.node.inputs)
+        epsilon = step.node.attrs.get("epsilon", 1e-5)
+        return {step.key: batch_norm(x, (mean, variance), (gain, shift), epsilon, LEAST_VALUES)}
 
     @torch.no_grad()
     def planned(self) -> Plan:

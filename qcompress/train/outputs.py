@@ -3,19 +3,14 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from qcompress.engine.spatial import Window
 from qcompress.engine.steps import Step, Value
 from qcompress.model.graph import bias_of, optional_input
 from qcompress.model.layers import Layer
 from qcompress.plan import Array, Use
+from qcompress.train.norm import LEAST_VALUES, batch_norm
 from qcompress.train.phase import Phase
-
-LEAST_VALUES = 16
-"""A channel with fewer values in a batch has no statistics worth using."""
-
-MOMENTUM = 0.1
 
 
 def channel_rows(layer: Layer, output: Tensor) -> Tensor:
@@ -71,7 +66,7 @@ class TrainedOutput(nn.Module):
         self.centre = self.mean.clone() if self._normed else self._mean_product(weight)
 
     def forward(self, step: Step, inputs: dict[str, Value], phase: Phase) -> Tensor:
-        axis, rows, weight = self._layer.channel_axis, self._layer.view.rows, inputs[self._layer.weight_name]
+        axis, weight = self._layer.channel_axis, inputs[self._layer.weight_name]
         if self._seen is None and not self._normed and self._stored_bias is not None:
             bias = (self.bias + self._shift(weight)).to(weight.dtype)
             output: Tensor = step.run(inputs | {self._stored_bias.name: bias})[step.key]
@@ -83,10 +78,9 @@ class TrainedOutput(nn.Module):
                 (*torch.var_mean(channels, 0, correction=0), self._columns_mean(inputs[step.reads[0]].float()))
             )
         elif self._normed:
-            live, gain = phase.live and output.numel() >= LEAST_VALUES * rows, self.spread * self.gain.exp()
-            return F.batch_norm(
-                output, self.mean, self.variance, gain, self._shift(weight), live, MOMENTUM, self._epsilon
-            )
+            affine = self.spread * self.gain.exp(), self._shift(weight)
+            least = LEAST_VALUES if phase.live else None
+            return batch_norm(output, (self.mean, self.variance), affine, self._epsilon, least)
         shift = self._shift(weight) if self._seen is None else self.correction
         return torch.add(output, shift.to(output.dtype).view(-1, *[1] * (output.ndim - 2 if axis == 1 else 0)))
 

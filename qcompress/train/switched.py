@@ -4,7 +4,6 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from qcompress.calibrate.weights import zeros_of
 from qcompress.model.graph import bias_of, values_of
@@ -12,9 +11,13 @@ from qcompress.model.layers import Layer
 from qcompress.plan import Array, Grid, Mixer, Weight
 from qcompress.quantizers.nesting import Nesting
 from qcompress.settings import Settings
-from qcompress.train.outputs import LEAST_VALUES, MOMENTUM, channel_rows, variance_floor
+from qcompress.train.norm import batch_norm
+from qcompress.train.outputs import channel_rows, variance_floor
 from qcompress.train.phase import Phase
 from qcompress.train.weights import within_cells
+
+_STEADY_VALUES = 512
+"""With fewer values a channel, a batch's statistics add more noise than rounding does, so the stored ones serve."""
 
 
 class SwitchedWeight(nn.Module):
@@ -99,16 +102,15 @@ class TransitionalNorm(nn.Module):
         return self._wanted.count
 
     def forward(self, output: Tensor, phase: Phase) -> Tensor:
-        cell, rows = self._shared(*self._mixer.cell(self._layer.key, phase.widths)), self._layer.view.rows
+        cell = self._shared(*self._mixer.cell(self._layer.key, phase.widths))
         if phase.estimating:
             self.mean[cell], self.variance[cell] = self._seen[cell].add(channel_rows(self._layer, output))
         if phase.copies_cells and self._transitions == "pair":
             for statistic in (self.mean, self.variance):
                 statistic.copy_(statistic.diagonal().T.clone())
-        live = phase.live and self._may_be_live and output.numel() >= LEAST_VALUES * rows
+        least = _STEADY_VALUES if phase.live and self._may_be_live else None
         values = output.float() if self._layer.channel_axis == 1 else channel_rows(self._layer, output)
-        affine = self._affine(cell[1])
-        normed = F.batch_norm(values, self.mean[cell], self.variance[cell], *affine, live, MOMENTUM, self._epsilon)
+        normed = batch_norm(values, (self.mean[cell], self.variance[cell]), self._affine(cell[1]), self._epsilon, least)
         return normed.view_as(output).to(output.dtype)
 
     def planned(self) -> tuple[Array, Array]:

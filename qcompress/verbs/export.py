@@ -10,14 +10,15 @@ from qcompress.errors import UserError
 from qcompress.files import PathLike, check_outputs, staged
 from qcompress.mixing import fixed_plan, widths_within
 from qcompress.model.archive import Archive, read_archive
+from qcompress.model.external import Written
 from qcompress.model.marks import Switchable
 from qcompress.model.sources import InputShapes, ModelSource, TorchOptions, is_pytorch, open_model
-from qcompress.passes.emit import emit, format_notes
+from qcompress.passes.emit import emit_files, format_notes
 from qcompress.plan import Plan
 from qcompress.search.budget import Budget
 from qcompress.search.menu import Assignment, Menu
 from qcompress.switchable import Widths, assigned_widths
-from qcompress.verify.session import open_user_model
+from qcompress.verify.session import loading, open_session
 
 
 class Exported(Struct, frozen=True):
@@ -57,23 +58,23 @@ def export(
             )
         file = open_model(source, options)
         assert isinstance(file.loadable, bytes)
-        path, sources, content = file.path, file.sources, file.loadable
+        target, sources, written = Path(output or file.path.with_suffix(".onnx")), file.sources, Written(file.loadable)
     else:
         options.refuse_for(path := Path(str(source)))
         archive = read_archive(path)
         if bits is not None or avg_bits is not None:
             widths = _chosen_widths(archive.plan, bits, avg_bits, str(path))
             archive = Archive(archive.skeleton, fixed_plan(archive.plan, widths))
-        sources, content = (path,), emit(archive, format, precision)
+        target, sources = Path(output or path.with_suffix(".onnx")), (path,)
+        written = emit_files(archive, format, precision, target)
         notes = tuple(format_notes(archive.plan, format))
-    target = Path(output or path.with_suffix(".onnx"))
-    check_outputs([target], sources)
+    check_outputs(files := written.files(target), sources)
     # The default name may be that of the float model, which nothing could bring back.
-    if output is None and target.exists() and target.read_bytes() != content:
+    if output is None and target.exists() and target.read_bytes() != written.model:
         raise UserError(f"{target} exists and holds another model. Give -o, with that name to replace it.")
-    with staged({target: content}) as drafts:
-        open_user_model(drafts[target], str(target))
-    return Exported(str(target), len(content), notes, tuple(widths.values()))
+    with staged(files) as drafts, loading(str(target)):
+        open_session(drafts[target], optimize=not written.tensors)
+    return Exported(str(target), written.size, notes, tuple(widths.values()))
 
 
 def _chosen_widths(plan: Plan, bits: Widths | None, avg_bits: float | None, name: str) -> Assignment:

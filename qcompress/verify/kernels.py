@@ -37,7 +37,8 @@ def open_and_inspect(path: Path, provider: Device) -> tuple[ort.InferenceSession
 def _optimized(model: Path | bytes, provider: Device) -> tuple[ort.InferenceSession, onnx.GraphProto]:
     with tempfile.TemporaryDirectory() as folder:
         optimized = Path(folder, "optimized.onnx")
-        return open_session(model, save_optimized=optimized, provider=provider), onnx.load(optimized).graph
+        session = open_session(model, save_optimized=optimized, provider=provider)
+        return session, onnx.load(optimized, load_external_data=False).graph
 
 
 def layer_kernels(proto: onnx.ModelProto, keys: Sequence[str]) -> dict[str, str]:

@@ -10,13 +10,14 @@ from qcompress.data.dataset import Dataset, Feed
 from qcompress.progress import Progress
 from qcompress.verify.compare import Comparer, Comparison
 from qcompress.verify.kernels import Kernels, open_and_inspect
-from qcompress.verify.session import NamedSession, cpu_nodes
+from qcompress.verify.session import NamedSession, cpu_nodes, open_session
 from qcompress.verify.timing import best_latencies
 
 
 @dataclass(frozen=True)
 class Measured:
-    kernels: Kernels
+    kernels: Kernels | None
+    """None where the file was not run."""
     original_ms: float | None
     output_ms: float | None
     comparison: Comparison | None
@@ -33,6 +34,12 @@ def check_standard(path: Path, original: Path | bytes) -> None:
         except onnx.checker.ValidationError:
             return
         raise
+
+
+def unmeasured(path: Path) -> Measured:
+    """For a large model without data. Decoding its weights would take more memory than compressing them did."""
+    open_session(path, optimize=False)
+    return Measured(None, None, None, None, {})
 
 
 def measure(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +52,8 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if save_optimized:
         options.optimized_model_filepath = str(save_optimized)
+        if isinstance(model, Path) and Path(f"{model}.data").exists():  # Decoded, its weights may pass 2 GB.
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     if provider == "cuda":
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with redirect_stdout(sys.stderr):
@@ -69,6 +71,23 @@ def open_user_model(model: Path | bytes, name: str, provider: Device = "cpu", th
     check_provider(provider)
     with loading(name):
         return NamedSession(name, open_session(model, provider=provider, threads=threads))
+
+
+class Reopening:
+    """Stands in for the session of a large model, which holds memory only between its use and `close`."""
+
+    def __init__(self, model: Path | bytes, name: str, provider: Device) -> None:
+        self._open = partial(open_user_model, model, name, provider)
+
+    @cached_property
+    def _session(self) -> ort.InferenceSession:
+        return self._open().session
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session, name)
+
+    def close(self) -> None:
+        vars(self).pop("_session", None)
 
 
 @contextmanager
@@ -109,6 +128,10 @@ class NamedSession:
     session: ort.InferenceSession
     fixed: Mapping[str, Array] = field(default_factory=dict)
     """Inputs that every run gets."""
+
+    def rest(self) -> None:
+        if isinstance(self.session, Reopening):
+            self.session.close()
 
     def at_widths(self, widths: Sequence[int] | None) -> Self:
         return replace(self, fixed={} if widths is None else {WIDTHS_INPUT: np.array(widths, np.int64)})

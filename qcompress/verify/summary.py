@@ -49,8 +49,8 @@ class Summary(Struct, frozen=True):
     original_ms: float | None
     """One sample. None where there is no data and the model refuses made-up inputs."""
     output_ms: float | None
-    int8_layers: int
-    """Counted in onnxruntime's optimised graph."""
+    int8_layers: int | None
+    """Counted in onnxruntime's optimised graph. None for a model over 2 GB without data, which is not run."""
     calibration_samples: int
     comparison: Comparison | None
     layers: tuple[LayerSummary, ...]
@@ -78,8 +78,9 @@ class Outcome:
 
     original_bytes: int
     output: Path
+    output_bytes: int
     archive: Path
-    sizes: dict[Path, int]
+    archive_bytes: int
     model: Model
     layers: list[Layer]
     planned: Planned
@@ -95,12 +96,12 @@ def summarize(outcome: Outcome, found: Found | None) -> Summary:
         output=str(outcome.output),
         archive=str(outcome.archive),
         original_bytes=outcome.original_bytes,
-        output_bytes=outcome.sizes[outcome.output],
-        archive_bytes=outcome.sizes[outcome.archive],
+        output_bytes=outcome.output_bytes,
+        archive_bytes=outcome.archive_bytes,
         average_bits=sum(w.bits * w.view.size for w in weights) / sum(w.view.size for w in weights),
         original_ms=measured.original_ms,
         output_ms=measured.output_ms,
-        int8_layers=measured.kernels.int8_layers,
+        int8_layers=measured.kernels.int8_layers if measured.kernels else None,
         calibration_samples=outcome.planned.samples,
         comparison=measured.comparison,
         layers=tuple(_summarize_layer(layer, plan) for layer in outcome.layers),
@@ -150,6 +151,9 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         return
     if not planned.samples and any(layer.node.op == "Conv" and layer.linear for layer in outcome.layers):
         yield "Conv layers run in float. With --data they run on int8 kernels, which is faster, and lose less accuracy."
+    if kernels is None:
+        yield "To spare memory, the file was checked but not run. `qcompress bench` times it."
+        return
     if (missing := sum(use.kernel != "float" for use in planned.plan.uses.values()) - kernels.int8_layers) > 0:
         yield f"This onnxruntime gave no int8 kernel to {missing} of the layers written for one, so they run slower."
     if kernels.unfolded_decodes:

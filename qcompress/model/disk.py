@@ -1,0 +1,99 @@
+"""Keeps a large model's tensors on disk, as read-only arrays mapped into memory.
+
+While any such array lives, `parked` moves other big arrays to a scratch file, so that what is derived from the weights
+does not pile up either. Threads keep giving back the memory that reading them takes, so no reader need know.
+"""
+
+import mmap
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import IO
+from weakref import WeakSet, ref
+
+import numpy as np
+import onnx
+
+from qcompress.errors import UserError
+from qcompress.plan import Array
+
+MAX_MESSAGE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+LARGE_BYTES = MAX_MESSAGE_BYTES
+BIG_TENSOR_BYTES = 1 << 16
+"""Smaller ones stay in the graph, where onnxruntime needs shapes and the like."""
+
+_SCRATCH_BYTES, _ALIGNMENT = 1 << 30, 64
+_FORGET_SECONDS = 0.05
+
+
+class _Map(mmap.mmap):
+    scratch: IO[bytes] | None = None
+    """The file, where more can be written to it."""
+
+    def __del__(self) -> None:
+        if self.scratch:
+            self.scratch.close()
+
+
+_maps: WeakSet[_Map] = WeakSet()
+
+
+def is_large(size: int) -> bool:
+    return size > LARGE_BYTES
+
+
+def is_big(size: int) -> bool:
+    return size >= BIG_TENSOR_BYTES
+
+
+def mapped(path: Path) -> Array:
+    """A file's bytes."""
+    with path.open("rb") as file:
+        return np.frombuffer(_map(file), np.uint8)
+
+
+def parked(array: Array) -> Array:
+    if not _maps or not is_big(array.nbytes):
+        return array
+    try:
+        store = next((each for each in _maps if _room(each) >= array.nbytes), None) or _new_scratch(array.nbytes)
+        assert store.scratch
+        start = store.scratch.tell()
+        store.scratch.write(np.ascontiguousarray(array).data)
+        store.scratch.seek(-array.nbytes % _ALIGNMENT, os.SEEK_CUR)
+        store.scratch.flush()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write a scratch file in {tempfile.gettempdir()}: {error.strerror}. "
+            "A model over 2 GB needs about twice its size there. Make room, or set TMPDIR to another folder."
+        ) from None
+    return np.frombuffer(store, array.dtype, array.size, start).reshape(array.shape)
+
+
+def _forget_pages(reference: ref[_Map]) -> None:
+    """For as long as the map lives. Its arrays stay valid, and are read again where they are needed."""
+    while each := reference():
+        each.madvise(mmap.MADV_DONTNEED)
+        del each
+        time.sleep(_FORGET_SECONDS)
+
+
+def _map(file: IO[bytes]) -> _Map:
+    _maps.add(result := _Map(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    threading.Thread(target=_forget_pages, args=[ref(result)], daemon=True).start()
+    return result
+
+
+def _room(store: _Map) -> int:
+    return len(store) - store.scratch.tell() if store.scratch else 0
+
+
+def _new_scratch(least: int) -> _Map:
+    """Many arrays share one, as each map holds a file descriptor."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(max(least, _SCRATCH_BYTES))
+    store = _map(file)
+    store.scratch = file
+    return store

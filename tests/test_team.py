@@ -1,0 +1,98 @@
+"""Two processes under torchrun, on loopback, against one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from graphs import run, save, sqnr
+from test_training import normed_net
+
+import qcompress
+from qcompress.model.archive import read_archive
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+
+JOBS = """
+import os, signal, sys, torch.distributed as dist, qcompress
+
+def kill(stage, done, total):
+    if stage.startswith("Training, epoch 2"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+dist.init_process_group("gloo")
+shared = {"data": "data.npz", "batch_size": 15, "distributed": True}
+training = {"method": "llt", "bits": 3, "act_bits": 4, "epochs": 3, "loss": "labels", **shared}
+qcompress.quantize("model.onnx", "calibrated.onnx", act_bits=5, **shared)
+qcompress.quantize("model.onnx", "mixer.onnx", method="bitmixer", epochs=1, loss="labels", **shared)
+qcompress.quantize("model.onnx", "whole.onnx", **training)
+qcompress.quantize("model.onnx", "resumed.onnx", progress=kill, **training)
+"""
+
+
+def launch(folder, *arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [*TORCHRUN, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return subprocess.run([*command, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    """Runs the jobs, of which the last is killed in its second epoch."""
+    folder, (net, output) = tmp_path_factory.mktemp("team"), normed_net()
+    save(net.model(output), folder)
+    data = net.data(200)
+    np.savez(folder / "data.npz", **data, labels=run(folder / "model.onnx", data)[0] / 2)
+    (folder / "jobs.py").write_text(JOBS)
+    done = launch(folder, "jobs.py")
+    assert (folder / "resumed.checkpoint").exists(), done.stderr
+    return folder, net.data(64)
+
+
+def alone(folder, **options):
+    return qcompress.quantize(
+        folder / "model.onnx", folder / "one.onnx", data=folder / "data.npz", batch_size=15, **options
+    )
+
+
+def test_summed_statistics_calibrate_as_one_process_does(team):
+    folder, _ = team
+    one, two = (
+        read_archive(Path(path)).plan for path in (alone(folder, act_bits=5).archive, folder / "calibrated.qcz")
+    )
+    first = next(iter(one.weights))
+    assert np.array_equal(one.weights[first].codes, two.weights[first].codes)
+    assert all((one.weights[name].codes == weight.codes).mean() > 0.8 for name, weight in two.weights.items())
+    assert [grid.scale for grid in two.ranges.values()] == pytest.approx(
+        [g.scale for g in one.ranges.values()], rel=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("whole", {"method": "llt", "bits": 3, "act_bits": 4, "epochs": 3}),
+        ("mixer", {"method": "bitmixer", "epochs": 1}),
+    ],
+)
+def test_training_ends_where_one_process_does(team, name, options):
+    folder, feed = team
+    assert alone(folder, loss="labels", **options).training.best_epoch
+    start, one, two = (run(folder / f"{file}.onnx", feed)[0] for file in ("model", "one", name))
+    # The labels are half the outputs. Both runs go the same part of that way, and differ by rounding alone.
+    assert np.vdot(two, start) / np.vdot(one, start) == pytest.approx(1, abs=0.01)
+    assert np.vdot(one, start) / np.vdot(start, start) < 0.97
+    assert sqnr(one, two) > 18
+
+
+def test_a_killed_run_resumes_and_only_the_first_process_reports(team):
+    folder, _ = team
+    options = "--data data.npz --batch-size 15 --method llt --bits 3 --act-bits 4 --epochs 3 --loss labels --resume --json".split()
+    done = launch(folder, "-m", "qcompress", "quantize", "model.onnx", "-o", "resumed.onnx", *options)
+    assert json.loads(done.stdout)["training"]["epochs"] == 3, done.stderr
+    assert "epoch 1 of" not in done.stderr
+    assert (folder / "resumed.onnx").read_bytes() == (folder / "whole.onnx").read_bytes()
+    assert not list(folder.glob("*.checkpoint")) + list(folder.glob(".qcompress*"))
