@@ -30,7 +30,7 @@ def test_size_is_within_5_percent_of_the_codes_entropy(method, bits, tmp_path):
 def test_any_damage_is_refused(compressed, tmp_path):
     content, path = Path(compressed.archive).read_bytes(), tmp_path / "bad.qcz"
     places = [*range(45), *range(45, len(content), 4999)]
-    flipped = [content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :] for place in places]
+    flipped = [content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :] for place in places]
     for damaged in [*flipped, *(content[:place] for place in places), content + b"\0"]:
         path.write_bytes(damaged)
         with pytest.raises(qcompress.UserError, match=r"bad\.qcz"):

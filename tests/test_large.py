@@ -50,7 +50,7 @@ def test_weights_come_from_and_go_to_side_files(large, has_data, format, tmp_pat
 
 
 def test_rounding_in_parts_is_as_good_as_rounding_whole(large, monkeypatch):
-    (net, path), data, feed, levels = large, large[0].data(300), large[0].data(64), []
+    path, data, feed, levels = large[1], large[0].data(300), large[0].data(64), []
     monkeypatch.setattr(disk, "LARGE_BYTES", 1 << 30)
     for size in (1 << 15, 1 << 30):
         monkeypatch.setattr(fit, "PART_SIZE", size)

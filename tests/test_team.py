@@ -90,8 +90,19 @@ def test_training_ends_where_one_process_does(team, name, options):
 
 def test_a_killed_run_resumes_and_only_the_first_process_reports(team):
     folder, _ = team
-    options = "--data data.npz --batch-size 15 --method llt --bits 3 --act-bits 4 --epochs 3 --loss labels --resume --json".split()
-    done = launch(folder, "-m", "qcompress", "quantize", "model.onnx", "-o", "resumed.onnx", *options)
+    options = "--data data.npz --batch-size 15 --method llt --bits 3 --act-bits 4 --epochs 3 --loss labels"
+    done = launch(
+        folder,
+        "-m",
+        "qcompress",
+        "quantize",
+        "model.onnx",
+        "-o",
+        "resumed.onnx",
+        *options.split(),
+        "--resume",
+        "--json",
+    )
     assert json.loads(done.stdout)["training"]["epochs"] == 3, done.stderr
     assert "epoch 1 of" not in done.stderr
     assert (folder / "resumed.onnx").read_bytes() == (folder / "whole.onnx").read_bytes()

@@ -1,4 +1,4 @@
-"""Keeps a large model's tensors on disk, as read-only arrays mapped into memory.
+"""Keeps a large model's tensors on disk, as arrays mapped into memory.
 
 While any such array lives, `parked` moves other big arrays to a scratch file, so that what is derived from the weights
 does not pile up either. Threads keep giving back the memory that reading them takes, so no reader need know.
@@ -51,11 +51,16 @@ def is_big(size: int) -> bool:
 def mapped(path: Path) -> Array:
     """A file's bytes."""
     with path.open("rb") as file:
-        return np.frombuffer(_map(file), np.uint8)
+        return np.frombuffer(_map(file, mmap.ACCESS_COPY), np.uint8)
 
 
 def parked(array: Array) -> Array:
-    if not _maps or not is_big(array.nbytes):
+    return stowed(array) if _maps else array
+
+
+def stowed(array: Array) -> Array:
+    """In a scratch file, if it is big."""
+    if not is_big(array.nbytes):
         return array
     try:
         store = next((each for each in _maps if _room(each) >= array.nbytes), None) or _new_scratch(array.nbytes)
@@ -67,7 +72,7 @@ def parked(array: Array) -> Array:
     except OSError as error:
         raise UserError(
             f"Cannot write a scratch file in {tempfile.gettempdir()}: {error.strerror}. "
-            "A model over 2 GB needs about twice its size there. Make room, or set TMPDIR to another folder."
+            "Models over 2 GB and many --samples need room there. Make some, or set TMPDIR to another folder."
         ) from None
     return np.frombuffer(store, array.dtype, array.size, start).reshape(array.shape)
 
@@ -80,8 +85,8 @@ def _forget_pages(reference: ref[_Map]) -> None:
         time.sleep(_FORGET_SECONDS)
 
 
-def _map(file: IO[bytes]) -> _Map:
-    _maps.add(result := _Map(file.fileno(), 0, access=mmap.ACCESS_COPY))
+def _map(file: IO[bytes], access: int) -> _Map:
+    _maps.add(result := _Map(file.fileno(), 0, access=access))
     threading.Thread(target=_forget_pages, args=[ref(result)], daemon=True).start()
     return result
 
@@ -94,6 +99,6 @@ def _new_scratch(least: int) -> _Map:
     """Many arrays share one, as each map holds a file descriptor."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(max(least, _SCRATCH_BYTES))
-    store = _map(file)
+    store = _map(file, mmap.ACCESS_WRITE)
     store.scratch = file
     return store

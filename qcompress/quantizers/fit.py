@@ -120,8 +120,8 @@ def _fit_any(problem: Problem, settings: Settings, chosen: Fit | None) -> Fit:
     return replace(_round_nudged(problem, problem.curvature, book, scale * stretch, settings), stretch=stretch)
 
 
-def errors_by_width(problem: Problem, settings: Settings, gains: Tensor) -> Tensor:
-    """The squared output error at 1 to 8 bits, with each row's times its gain. Some rows stand for all."""
+def errors_by_width(problem: Problem, settings: Settings, inputs: Tensor, gains: Tensor) -> Tensor:
+    """The squared output error on `inputs` at 1 to 8 bits, with each row's times its gain. Some rows stand for all."""
     assert problem.curvature
     weights, some = problem.weights, _trial_rows(problem.weights)
     held = problem.exceptions.zeros if problem.exceptions.outliers is None else problem.exceptions.outliers
@@ -130,7 +130,10 @@ def errors_by_width(problem: Problem, settings: Settings, gains: Tensor) -> Tens
     scales = torch.stack([histograms.best_scales(book).expand(weights.shape[:2]) for book in books], 1) * STRETCHES[2]
     scales = scales.maximum(problem.min_scales[:, None])
     exceptions = problem.exceptions.of_rows(some)
-    errors = round_with_feedback(weights[:, some], scales[:, :, some], books, problem.curvature, exceptions)[1]
+    levels = round_with_feedback(weights[:, some], scales[:, :, some], books, problem.curvature, exceptions)[0]
+    misses = levels * scales[:, :, some, None] - weights[:, None, some]
+    misses = misses if exceptions.outliers is None else misses * ~exceptions.outliers[:, None]
+    errors = (misses.flatten(1, 2) @ inputs.mT).square_().mean(2).view(misses.shape[:3])
     # A row's error follows its scale, which is known for every row, as is its gain.
     for_a_unit = errors.sum((0, 2)) / scales[:, :, some].square().sum((0, 2)).clamp(min=1e-35)
     return for_a_unit * (scales**2 * gains[:, None]).sum((0, 2))

@@ -20,6 +20,9 @@ from qcompress.quantizers.fit import errors_by_width
 from qcompress.search.menu import Errors
 from qcompress.settings import Settings
 
+_UNSEEN_SHARE = 8
+"""One row in this many judges the rounding, which hides its errors where the others happen not to vary."""
+
 
 def rounding_errors(
     model: Model, settings: Mapping[Layer, Settings], probe: Probe, feeds: Iterable[Feed], progress: Progress
@@ -47,6 +50,8 @@ def rounding_errors(
 
 
 def _by_width(layer: Layer, settings: Settings, inputs: Tensor, gains: Tensor) -> dict[int, float]:
-    curvature = measured_curvature(inputs.sub_(inputs.mean(1, keepdim=True)), math.prod(layer.kernel))
+    inputs, unseen = inputs.sub_(inputs.mean(1, keepdim=True)), max(inputs.shape[1] // _UNSEEN_SHARE, 1)
+    curvature = measured_curvature(inputs[:, unseen:], math.prod(layer.kernel))
     problem = make_problem(layer, settings, torch.from_numpy(layer.matrices()), curvature, None)
-    return dict(enumerate(errors_by_width(problem, settings, gains.view(layer.view.groups, -1)).tolist(), 1))
+    errors = errors_by_width(problem, settings, inputs[:, :unseen], gains.view(layer.view.groups, -1))
+    return dict(enumerate(errors.tolist(), 1))
