@@ -1,80 +1,49 @@
-"""Runs qcompress beside onnxruntime's quantizers, and prints the tables of docs/results.md."""
+"""Runs qcompress beside other quantizers on the workloads in DATA, or on those named.
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
+It prints the tables of docs/results.md, whose only peer is onnxruntime. With --all-peers it prints those of
+docs/comparison.md, and given no names it rewrites that page and its chart.
+"""
+
 from pathlib import Path
 
 import click
-from scoring import inputs_of, predict, quality, read_tests, speedup
+from processes import cost
+from runs import COMPARISON, OURS, RESULTS, SLOW, TRAINED, USUAL
+from tables import comparison, results_table, rewrite
+from workload import Workload
 
-WQ, WQ_ALONE = "--method wq --bits 4", "--method wq --bits 4, no data"
-STATIC_PEERS, TOKEN_PEERS = ["int8", "int8-reduced", "int4"], ["dynamic", "dynamic-reduced", "nbits"]
-FIXED_THRESHOLDS = Path(__file__).with_name("fixed_thresholds.toml")
-RUNS = {
-    "resnet18": ["--bits 4", "--bits 3", WQ, WQ_ALONE, *STATIC_PEERS],
-    "resnet20": ["--bits 4", "--bits 3", "--bits 2", WQ, WQ_ALONE, *STATIC_PEERS],
-    "resnet20_bn": ["--bits 4", "--bits 3", "--bits 2", WQ],
-    "minilm": ["--bits 4", "--format nbits", "--format nbits, no data", WQ, WQ_ALONE, *TOKEN_PEERS],
-    "distilbert": ["--bits 4", *TOKEN_PEERS],
-    "fastestdet": ["--bits 8", "--bits 4", "int8-reduced"],
-}
-TRAINED_RUNS = {
-    "resnet20": [
-        "--bits 4 --act-bits 4",
-        *(f"--method llt --bits {bits} --act-bits {bits} --augment --epochs 20" for bits in (4, 3, 2)),
-        f"--method llt --bits 2 --act-bits 2 --augment --epochs 20 --config {FIXED_THRESHOLDS}",
-        "--method wq --bits 4 --act-bits 4 --augment --epochs 20",
-    ],
-    "resnet18": ["--method llt --bits 4 --act-bits 4 --epochs 1"],
-    "imdn": ["--method llt --bits 4 --act-bits 4 --augment --epochs 20 --batch-size 8"],
-    "pointnet": [
-        f"--method llt --bits {bits} --act-bits {bits} --augment --epochs 15 --batch-size 16" for bits in (4, 2)
-    ],
-}
-USUAL_RUNS = ["--bits 4", "int8-reduced"]
-
-
-def command(run, folder, output):
-    model, calibration = folder / "model.onnx", folder / "calib.npz"
-    if not run.startswith("--"):
-        return [sys.executable, Path(__file__).with_name("peer.py"), run, model, calibration, output]
-    options, no_data, _ = run.partition(", no data")
-    training = folder / "train.npz"
-    data = [] if no_data else ["--data", training if "--act-bits" in run and training.exists() else calibration]
-    return [sys.executable, "-m", "qcompress", "quantize", model, *options.split(), *data, "-o", output]
+ROOT = Path(__file__).resolve().parents[2]
+PAGE = ROOT / "docs" / "comparison.md"
 
 
 def timed(arguments):
-    """Seconds, and peak memory in GB. A launcher stands between, as a child starts with its parent's peak."""
-    launcher = (
-        "import resource, subprocess, sys\n"
-        "subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)\n"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", launcher, *arguments], capture_output=True, text=True)
-    if done.returncode:
-        raise click.ClickException(f"{' '.join(map(os.fspath, arguments))} failed:\n{done.stderr}")
-    return time.perf_counter() - start, int(done.stdout) * 1024 / 1e9
+    """Seconds, and peak memory in GB."""
+    taken = cost(arguments)
+    return taken.seconds, taken.peak_gb
 
 
-def print_table(folder, runs, output, with_peers):
-    model, tests = folder / "model.onnx", read_tests(folder)
-    reference = predict(model, tests)
-    click.echo(f"\n### {folder.name}\n\n| Run | Quality | Smaller | Faster | Seconds | Peak GB |\n" + "|---" * 6 + "|")
-    click.echo(f"| float | {quality(tests, reference, reference)} | | | | |")
-    for run in runs:
-        if not (is_ours := run.startswith("--")) and not with_peers:
-            continue
-        seconds, memory = timed(command(run, folder, output))
-        smaller = model.stat().st_size / output.stat().st_size
-        faster = speedup(model, output, inputs_of(tests[0], slice(1)))
-        score = quality(tests, reference, predict(output, tests))
-        name = f"qcompress {run}" if is_ours else f"onnxruntime {run}"
-        click.echo(f"| {name} | {score} | {smaller:.2f} | {faster:.2f} | {seconds:.0f} | {memory:.1f} |")
+def check_folders(data, names):
+    for name in names:
+        for needed in ("model.onnx", "calib.npz", "test" if (data / name / "test").is_dir() else "test.npz"):
+            if not (data / name / needed).exists():
+                raise click.UsageError(f"There is no {data / name / needed}. docs/comparison.md says how to build it.")
+
+
+def print_results(data, names, work, redo, peers, trained):
+    for name in names:
+        runs = TRAINED.get(name, []) if trained else RESULTS.get(name, USUAL)
+        rows = Workload(data / name, work, one_core=False).measure([r for r in runs if peers or r.tool == OURS], redo)
+        click.echo(results_table(name, rows))
+
+
+def compare_all(data, names, work, redo, slow):
+    if unknown := [name for name in names if name not in COMPARISON]:
+        raise click.UsageError(f"--all-peers has no settings for {unknown[0]}, only for {', '.join(COMPARISON)}.")
+    measured = {}
+    for name in names:
+        runs = COMPARISON[name] + (SLOW.get(name, []) if slow else [])
+        measured[name] = Workload(data / name, work, one_core=True).measure(runs, redo)
+    return measured
 
 
 @click.command(help=__doc__)
@@ -82,11 +51,38 @@ def print_table(folder, runs, output, with_peers):
 @click.argument("names", nargs=-1)
 @click.option("--peers/--no-peers", default=True, help="Whether onnxruntime's quantizers run too.")
 @click.option("--trained", is_flag=True, help="The runs with fine-tuning or narrow activations instead.")
-def main(data, names, peers, trained):
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in names or sorted(path.parent.name for path in data.glob("*/model.onnx")):
-            runs = TRAINED_RUNS.get(name, []) if trained else RUNS.get(name, USUAL_RUNS)
-            print_table(data / name, runs, Path(scratch, "out.onnx"), peers)
+@click.option("--all-peers", is_flag=True, help="The comparison with onnxruntime, NNCF, AIMET and Brevitas instead.")
+@click.option("--slow", is_flag=True, help="With --all-peers, add the AdaRound runs that take hours.")
+@click.option(
+    "--work",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=ROOT / "build" / "benchmarks",
+    help="Keeps the peers' environments and the finished rows.  [default: build/benchmarks]",
+)
+@click.option(
+    "--redo",
+    type=click.Choice([OURS, "all", "none"]),
+    default=OURS,
+    show_default=True,
+    help="Which finished rows to quantize and score again. Latency is always measured again.",
+)
+def main(data, names, peers, trained, all_peers, slow, work, redo):
+    if (all_peers and (trained or not peers)) or (slow and not all_peers):
+        raise click.UsageError("--slow needs --all-peers, which goes with neither --trained nor --no-peers.")
+    present = sorted(path.parent.name for path in data.glob("*/model.onnx"))
+    chosen = names or (list(COMPARISON) if all_peers else present)
+    check_folders(data, chosen)
+    if not all_peers:
+        print_results(data, chosen, work, redo, peers, trained)
+        return
+    measured = compare_all(data, chosen, work, redo, slow)
+    sections = comparison(measured)
+    click.echo("\n\n".join(sections.values()))
+    if not names:
+        from chart import draw  # matplotlib is slow to import.
+
+        rewrite(PAGE, sections)
+        draw(measured, PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

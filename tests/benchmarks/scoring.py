@@ -7,6 +7,7 @@ import onnxruntime as ort
 
 BATCH = 16
 TARGETS = ("labels", "hr", "boxes")
+FORMATS = {"PSNR": "{:.2f} dB", "mAP": "{:.2f}", "top-1": "{:.2f}", "agreement": "{:.1f}", "cosine": "{:.4f}"}
 
 
 def session(path, threads=0):
@@ -33,19 +34,26 @@ def predict(path, tests):
     return outputs
 
 
-def quality(tests, reference, outputs):
-    """The metric follows from what the test data holds."""
+def scores(tests, reference, outputs):
+    """The metrics follow from what the test data holds. The first one ranks files, and higher is better."""
     first = tests[0]
     if "hr" in first:
-        return f"PSNR {np.mean([psnr(t['hr'][0], output[0]) for t, output in zip(tests, outputs, strict=True)]):.2f} dB"
+        return {"PSNR": float(np.mean([psnr(t["hr"][0], o[0]) for t, o in zip(tests, outputs, strict=True)]))}
     if "boxes" in first:
-        return f"mAP {mean_average_precision([t['boxes'] for t in tests], [detections(o[0]) for o in outputs]):.2f}"
+        return {"mAP": float(mean_average_precision([t["boxes"] for t in tests], [detections(o[0]) for o in outputs]))}
     if "labels" in first:
-        classes = outputs[0].argmax(1)
-        top1, agreement = (100 * np.mean(classes == other) for other in (first["labels"], reference[0].argmax(1)))
-        return f"top-1 {top1:.2f}, agreement {agreement:.1f}"
+        truths = {"top-1": first["labels"], "agreement": reference[0].argmax(1)}
+        return {name: float(100 * np.mean(outputs[0].argmax(1) == truth)) for name, truth in truths.items()}
     a, b = (np.einsum("ntc,nt->nc", states[0], first["attention_mask"]) for states in (reference, outputs))
-    return f"cosine {np.mean(np.sum(a * b, 1) / np.sqrt(np.sum(a * a, 1) * np.sum(b * b, 1))):.4f}"
+    return {"cosine": float(np.mean(np.sum(a * b, 1) / np.sqrt(np.sum(a * a, 1) * np.sum(b * b, 1))))}
+
+
+def in_words(figures):
+    return ", ".join(f"{name} {FORMATS[name].format(value)}" for name, value in figures.items())
+
+
+def quality(tests, reference, outputs):
+    return in_words(scores(tests, reference, outputs))
 
 
 def psnr(truth, output):
@@ -92,11 +100,20 @@ def mean_average_precision(truths, found):
     return 100 * np.mean(precisions)
 
 
+def latencies(paths, feed):
+    """Each file's best of 40 runs on one thread, in seconds. They take turns of two runs, the second on warm caches.
+
+    The clock is the thread's own, which other processes disturb less than the wall's.
+    """
+    sessions, best = [session(path, 1) for path in paths], [np.inf] * len(paths)
+    for turn in range(40 * len(paths)):
+        index = turn // 2 % len(paths)
+        start = time.thread_time()
+        sessions[index].run(None, feed)
+        best[index] = min(best[index], time.thread_time() - start)
+    return best
+
+
 def speedup(reference, candidate, feed):
-    """The best of 40 runs on one thread, the two taking turns."""
-    sessions, best = [session(path, 1) for path in (reference, candidate)], [np.inf, np.inf]
-    for turn in range(80):
-        start = time.perf_counter()
-        sessions[turn % 2].run(None, feed)
-        best[turn % 2] = min(best[turn % 2], time.perf_counter() - start)
-    return best[0] / best[1]
+    before, after = latencies([reference, candidate], feed)
+    return before / after
