@@ -34,7 +34,7 @@ def quality_dots(axes, rows, original):
         label = FORMATS[metric].format(row.quality)
         box = {"color": "white", "pad": 0}
         axes.annotate(label, (place, line), (7, 0), textcoords="offset points", va="center", bbox=box)
-    axes.axvline(original.quality, color="black", linestyle=":", linewidth=1, zorder=0)
+    axes.axvline(original.quality, color=EIGHT_BIT, linestyle=":", linewidth=1, zorder=0)
     axes.set(title=f"{metric} (float: {FORMATS[metric].format(original.quality)})")
     axes.set_xlim(low - 0.35 * span, high + 0.35 * span)
 
@@ -49,7 +49,7 @@ def draw(measured, path):
         quality_dots(quality, rows, original)
         bars(size, rows, [original.size / row.size for row in rows], "times smaller than float", 1)
         bars(speed, rows, [original.latency / row.latency for row in rows], "times faster than float", 2)
-        speed.axvline(1, color="black", linestyle=":", linewidth=1, zorder=2)
+        speed.axvline(1, color=EIGHT_BIT, linestyle=":", linewidth=1, zorder=0)
         quality.set_yticks(range(len(rows)), [str(row.run) for row in rows])
         quality.set_ylim(len(rows) - 0.4, -0.6)
         quality.annotate(name, (0, 1), (-7, 6), "axes fraction", "offset points", ha="right", weight="bold", size=12)

@@ -52,7 +52,7 @@ def compare_all(data, names, work, redo, slow):
 @click.option("--peers/--no-peers", default=True, help="Whether onnxruntime's quantizers run too.")
 @click.option("--trained", is_flag=True, help="The runs with fine-tuning or narrow activations instead.")
 @click.option("--all-peers", is_flag=True, help="The comparison with onnxruntime, NNCF, AIMET and Brevitas instead.")
-@click.option("--slow", is_flag=True, help="With --all-peers, add the AdaRound runs that take hours.")
+@click.option("--slow", is_flag=True, help="With --all-peers, add the long runs of AIMET, which take hours.")
 @click.option(
     "--work",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),

@@ -54,18 +54,12 @@ TRAINED = {
 }
 
 CNNS, TRANSFORMERS = ("resnet20", "resnet18"), ("minilm", "distilbert")
-ADAROUND = Run("AIMET", "adaround --steps 2000")
-ON_CNNS = [
-    *USUAL,
-    Run("NNCF", "int8"),
-    *onnxruntime("int4"),
-    Run("AIMET", "seq-mse --float-activations"),
-    Run("Brevitas", "gptq"),
-]
+AIMET = [Run("AIMET", "seq-mse --float-activations"), Run("AIMET", "adaround --steps 2000")]
+ON_CNNS = [*USUAL, Run("NNCF", "int8"), *onnxruntime("int4"), Run("Brevitas", "gptq")]
 ON_TRANSFORMERS = [
     *ours("--bits 4"),
     *onnxruntime("dynamic --reduced", *(f"nbits --block {block} --accuracy-level 4" for block in (32, 128))),
     Run("NNCF", "int4"),
 ]
-COMPARISON = {"resnet20": [*ON_CNNS, ADAROUND], "resnet18": ON_CNNS, **dict.fromkeys(TRANSFORMERS, ON_TRANSFORMERS)}
-SLOW = {"resnet20": [Run("AIMET", "adaround --steps 15000")], "resnet18": [ADAROUND]}
+COMPARISON = {"resnet20": ON_CNNS + AIMET, "resnet18": ON_CNNS, **dict.fromkeys(TRANSFORMERS, ON_TRANSFORMERS)}
+SLOW = {"resnet20": [Run("AIMET", "adaround --steps 15000")], "resnet18": AIMET}
