@@ -71,7 +71,7 @@ class ArraySource:
 
 def _named_arrays(shard: Shard, inputs: list[Input], several: bool) -> dict[str, Rows]:
     name, stored = shard.name, dict(shard.load())
-    required = [spec.name for spec in inputs if not spec.optional]
+    required = [spec.name for spec in inputs if spec.is_needed]
     if UNNAMED in stored and len(required) == 1:
         stored[required[0]] = stored.pop(UNNAMED)
     if missing := [key for key in required if key not in stored]:

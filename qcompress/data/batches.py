@@ -22,8 +22,11 @@ def batch_shard(batch: Any, inputs: list[Input], name: str) -> Shard:
 
 
 def _arrays(batch: Any, inputs: list[Input], name: str) -> dict[str, Array]:
+    # In a sequence, a decoder's mask could not be told from its labels unless every input is there.
+    is_alone = not isinstance(batch, list | tuple) or len(batch) == 1
+    names = [spec.name for spec in inputs if (spec.is_needed if is_alone else not spec.optional)]
     try:
-        return _named(batch, [spec.name for spec in inputs if not spec.optional], name)
+        return _named(batch, names, name)
     except (ValueError, TypeError) as error:
         raise UserError(f"{name} does not hold plain arrays ({error}). Give arrays or tensors.") from None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from qcompress.data.options import DataOptions
 from qcompress.data.preprocess import converted
+from qcompress.data.prompts import completed
 from qcompress.data.signature import Input
 from qcompress.data.source import Source
 from qcompress.plan import Array
@@ -46,6 +47,8 @@ class Dataset:
     """The samples in use."""
     batch_size: int
     fixed_batch: bool
+    tokens: int = 0
+    """In the first sample, if the model is a decoder."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -68,7 +71,8 @@ class Dataset:
             if (array := chunk.arrays.get(spec.name)) is not None:
                 values = converted(spec, array, filled, self.options, f"{chunk.where}: {spec.name!r}")
                 feed[spec.name] = values[0, ...] if spec.takes_whole_feeds(array) else values
-        return Batch(feed, None if chunk.labels is None else chunk.labels[: len(samples)], samples, self)
+        labels = None if chunk.labels is None else chunk.labels[: len(samples)]
+        return Batch(completed(feed, self.inputs), labels, samples, self)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.read, self.batches())

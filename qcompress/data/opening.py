@@ -12,9 +12,11 @@ from qcompress.data.batches import batch_groups, batch_shard, is_loader, open_ba
 from qcompress.data.dataset import Dataset
 from qcompress.data.images import IMAGE_SUFFIXES, ImageSource
 from qcompress.data.options import DataOptions
+from qcompress.data.prompts import tokens_of
 from qcompress.data.signature import Input
 from qcompress.data.source import Source
 from qcompress.data.text import TEXT_SUFFIXES, TextSource
+from qcompress.data.windows import WindowSource
 from qcompress.errors import UserError
 from qcompress.files import PathLike, visible_files
 
@@ -24,6 +26,9 @@ _BATCH_BYTES = 4 << 20
 _MAX_BATCH = 64
 _MAX_TOKEN_BATCH = 16
 """A token is a few bytes at the input and many thousands inside the model."""
+
+_DECODER_TOKENS = 512
+"""In a batch, as each has a score for every word of the vocabulary."""
 
 
 def open_dataset(data: DataSource, inputs: list[Input], options: DataOptions, enough: int | None = None) -> Dataset:
@@ -53,13 +58,15 @@ def _dataset(name: str, source: Source, inputs: list[Input], options: DataOption
     fixed = next((size for size in sizes if isinstance(size, int)), None)
     sample_bytes = sum(first[spec.name].size * max(spec.dtype.itemsize, 4) for spec in fed)
     most = _MAX_TOKEN_BATCH if any(spec.dtype in (np.int32, np.int64) for spec in fed) else _MAX_BATCH
+    tokens = 0 if (ids := tokens_of(first, inputs)) is None else ids.size
+    most = min(most, max(_DECODER_TOKENS // tokens, 1)) if tokens else most
     batch_size = fixed or options.batch_size or min(max(_BATCH_BYTES // max(sample_bytes, 1), 1), most)
-    return Dataset(name, source, inputs, options, np.arange(len(source)), batch_size, fixed is not None)
+    return Dataset(name, source, inputs, options, np.arange(len(source)), batch_size, fixed is not None, tokens)
 
 
 def _open_source(data: DataSource, inputs: list[Input], options: DataOptions, enough: int | None) -> Source:
     if isinstance(data, str | os.PathLike):
-        return _open_path(Path(data), inputs, options)
+        return _open_path(Path(data), inputs, options, enough)
     if isinstance(data, Mapping) or hasattr(data, "shape"):
         return ArraySource([batch_shard(data, inputs, "The data")], inputs)
     if not isinstance(data, Iterable):
@@ -67,7 +74,7 @@ def _open_source(data: DataSource, inputs: list[Input], options: DataOptions, en
     return open_batches(data, inputs, enough)
 
 
-def _open_path(path: Path, inputs: list[Input], options: DataOptions) -> Source:
+def _open_path(path: Path, inputs: list[Input], options: DataOptions, enough: int | None) -> Source:
     if not path.exists():
         raise UserError(f"Cannot read {path}: there is no such file or folder. Check the path.")
     if path.is_dir():
@@ -79,6 +86,8 @@ def _open_path(path: Path, inputs: list[Input], options: DataOptions) -> Source:
         if len(images) > len(arrays):
             return ImageSource(path, images, inputs, options)
         return ArraySource([file_shard(file) for file in arrays], inputs)
+    if path.suffix.lower() == ".txt" and any(spec.role for spec in inputs):
+        return WindowSource(path, inputs, options, enough)
     if path.suffix.lower() in TEXT_SUFFIXES:
         return TextSource(path, inputs, options)
     if path.suffix.lower() not in ARRAY_SUFFIXES:

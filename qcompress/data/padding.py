@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from qcompress.model.decoders import is_cache_name, is_token_name
 from qcompress.plan import Array
 
 
@@ -16,8 +19,15 @@ def real_tokens(feed: Mapping[str, Array]) -> Array | None:
 
 
 def token_mask(feed: Mapping[str, Array]) -> Array | None:
-    """The same, where there is padding."""
+    """The tokens that statistics come from, unless all do.
+
+    A decoder parks spare attention on a prompt's first token, whose values are up to a thousand times the others'.
+    """
     real = real_tokens(feed)
+    if any(is_cache_name(name) and not array.size for name, array in feed.items()):
+        ids = (a for name, a in feed.items() if is_token_name(name) and a.ndim == 2 and a.dtype.kind == "i")
+        real = next((np.ones(array.shape, bool) for array in ids), None) if real is None else real
+        real = real & (real.cumsum(1) > 1) if real is not None and real.sum() > len(real) else real
     return None if real is None or real.all() else real
 
 

@@ -1,14 +1,17 @@
 """What a model takes."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from qcompress.errors import UserError
+from qcompress.model.decoders import cache_axes, head_sizes, token_input
 from qcompress.plan import Array
+
+Role = Literal["tokens", "cache", "mask", "positions", "switch"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,19 @@ class Input:
     shape: tuple[int | str, ...] | None
     """A name for each size that is free, or None where even the rank is."""
     optional: bool
+    role: Role | None = None
+    """In a decoder. The switch tells a merged export whether to read its cache."""
+    cache_axis: int = 0
+    """The one that counts a cache's tokens."""
+
+    @property
+    def can_be_made(self) -> bool:
+        return self.role not in (None, "tokens")
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether the data must hold it."""
+        return not self.optional and not self.can_be_made
 
     def fits(self, sizes: tuple[int, ...], skip: int = 0) -> bool:
         """Whether `sizes` suits the axes after the first `skip`."""
@@ -40,7 +56,33 @@ class Input:
 
 def model_inputs(proto: onnx.ModelProto) -> list[Input]:
     defaults = {tensor.name for tensor in proto.graph.initializer}
-    return [_input(value, value.name in defaults) for value in proto.graph.input]
+    inputs = [_input(value, value.name in defaults) for value in proto.graph.input]
+    if not (caches := cache_axes(proto.graph)):
+        return inputs
+    tokens, sizes = token_input(proto.graph), dict(head_sizes(proto.graph))
+    return [
+        _cache(spec, caches[spec.name], sizes.get(spec.name))
+        if spec.name in caches
+        else replace(spec, role="tokens" if spec.name == tokens else _role(spec))
+        for spec in inputs
+    ]
+
+
+def _cache(spec: Input, axis: int, head_size: int | None) -> Input:
+    assert spec.shape
+    shape = (*spec.shape[:-1], head_size) if head_size else spec.shape
+    return replace(spec, shape=shape, role="cache", cache_axis=axis)
+
+
+def _role(spec: Input) -> Role | None:
+    name, rank = spec.name.lower(), len(spec.shape or ())
+    if spec.optional or "encoder" in name:
+        return None
+    if rank < 2 and spec.dtype.kind == "b" and "cache" in name:
+        return "switch"
+    if rank == 2 and spec.is_mask:
+        return "mask"
+    return "positions" if rank == 2 and "pos" in name and spec.dtype.kind == "i" else None
 
 
 def _input(value: onnx.ValueInfoProto, optional: bool) -> Input:

@@ -15,6 +15,7 @@ HELD_OUT_SHARE = 8
 """One sample in this many measures the result, where the user sets none aside."""
 
 MAX_HELD_OUT = 256
+DECODER_TOKENS, HELD_OUT_TOKENS = 8192, 2048
 VALIDATION_SHARE, MAX_VALIDATION = 12, 512
 LEAST_TRAINING_BATCH = 16
 
@@ -52,8 +53,14 @@ def split_data(
 
 def _for_calibration(data: Dataset, evaluation: Dataset | None, samples: int | None) -> Split:
     held_out = 0 if evaluation or samples or len(data) < 2 else max(len(data) // HELD_OUT_SHARE, 1)
-    count = min(samples or DEFAULT_SAMPLES, len(data) - held_out)
-    return Split(data.subset(slice(count)), evaluation or data.subset(slice(count, count + MAX_HELD_OUT)) or None)
+    count = min(samples or _within(data, DEFAULT_SAMPLES, DECODER_TOKENS), len(data) - held_out)
+    rest = data.subset(slice(count, count + _within(data, MAX_HELD_OUT, HELD_OUT_TOKENS)))
+    return Split(data.subset(slice(count)), evaluation or rest or None)
+
+
+def _within(data: Dataset, samples: int, tokens: int) -> int:
+    """Each of a decoder's tokens costs, and teaches, about as much as another model's sample."""
+    return min(samples, max(tokens // data.tokens, 2)) if data.tokens else samples
 
 
 def _for_training(data: Dataset, evaluation: Dataset | None, samples: int | None) -> Split:
@@ -68,10 +75,10 @@ def _for_training(data: Dataset, evaluation: Dataset | None, samples: int | None
         count = min(count, MAX_HELD_OUT)
         evaluation, rest = rest.subset(slice(count)), rest.subset(slice(count, None))
     # Batches sized for calibration's memory would be too small for steady gradients.
-    size = (
-        rest.batch_size if rest.fixed_batch or rest.options.batch_size else max(rest.batch_size, LEAST_TRAINING_BATCH)
-    )
-    return Split(rest.subset(slice(samples or DEFAULT_SAMPLES)), evaluation, replace(rest, batch_size=size), validation)
+    is_settled = rest.fixed_batch or rest.options.batch_size or rest.tokens
+    size = rest.batch_size if is_settled else max(rest.batch_size, LEAST_TRAINING_BATCH)
+    calibration = rest.subset(slice(samples or _within(data, DEFAULT_SAMPLES, DECODER_TOKENS)))
+    return Split(calibration, evaluation, replace(rest, batch_size=size), validation)
 
 
 def _check_varied(data: Dataset) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from qcompress.data.dataset import Feed
+from qcompress.data.prompts import completed
 from qcompress.data.signature import Input, model_inputs
 from qcompress.errors import UserError
 from qcompress.plan import Array
@@ -22,7 +23,15 @@ def synthetic_feeds(header: onnx.ModelProto, run: Callable[[Feed], object], seed
     """A few feeds that `run` accepts, or none. Free sizes and the range of indices are found by trial."""
     if not all(value.type.HasField("tensor_type") for value in header.graph.input):
         return []
-    required = [spec for spec in model_inputs(header) if not spec.optional]
+    inputs = [spec for spec in model_inputs(header) if not spec.optional]
+    feeds = _by_trial(inputs, [spec for spec in inputs if spec.is_needed], run, seed, batch)
+    # A decoder may refuse an empty cache.
+    return feeds or (_by_trial(inputs, inputs, run, seed, batch) if any(spec.role for spec in inputs) else [])
+
+
+def _by_trial(
+    inputs: list[Input], required: list[Input], run: Callable[[Feed], object], seed: int, batch: int
+) -> list[Feed]:
     if any(spec.shape is None or spec.dtype.kind not in "fiub" for spec in required):
         return []
     for free_size in _FREE_SIZES:
@@ -35,6 +44,7 @@ def synthetic_feeds(header: onnx.ModelProto, run: Callable[[Feed], object], seed
                 {spec.name: _values(spec, shape, limit, random) for spec, shape in zip(required, shapes, strict=True)}
                 for _ in range(_SAMPLES)
             ]
+            feeds = [completed(feed, inputs) for feed in feeds]
             try:
                 for feed in feeds:
                     run(feed)

@@ -27,15 +27,11 @@ class TextSource:
     classes: int | None = None
 
     def __init__(self, path: Path, inputs: list[Input], options: DataOptions) -> None:
-        if options.tokenizer is None:
-            raise UserError(
-                f"{path} is text. Give --tokenizer: the model's tokenizer.json, its folder or its hub name."
-            )
-        self._path, self._roles = path, _roles([spec for spec in inputs if not spec.optional])
+        self._path, self._tokenizer, self._roles = path, load_tokenizer(path, options), text_roles(inputs)
         self._texts, self._labels = _read_texts(path, options)
         shapes = [spec.shape for spec in inputs if spec.name in self._roles and spec.shape]
         fixed = next((shape[-1] for shape in shapes if isinstance(shape[-1], int)), None)
-        self._tokenizer = _load_tokenizer(str(options.tokenizer), fixed, options.max_length)
+        _fit_lengths(self._tokenizer, fixed, options.max_length)
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -55,8 +51,9 @@ class TextSource:
         return Chunk(arrays, None if self._labels is None else self._labels[samples], str(self._path))
 
 
-def _roles(inputs: list[Input]) -> dict[str, str]:
+def text_roles(inputs: list[Input]) -> dict[str, str]:
     """By input: which of the tokenizer's outputs it takes."""
+    inputs = [spec for spec in inputs if not spec.optional and spec.role not in ("cache", "switch")]
     hints = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "pos": "position_ids"}
     roles = {spec.name: next((r for h, r in hints.items() if h in spec.name.lower()), "input_ids") for spec in inputs}
     ids = [spec for spec in inputs if roles[spec.name] == "input_ids"]
@@ -80,7 +77,10 @@ def _read_texts(path: Path, options: DataOptions) -> tuple[list[str] | list[tupl
     return list(zip(first, second[0], strict=True)) if second else first, table.labels()
 
 
-def _load_tokenizer(name: str, fixed_length: int | None, max_length: int | None) -> "Tokenizer":
+def load_tokenizer(text: Path, options: DataOptions) -> "Tokenizer":
+    if options.tokenizer is None:
+        raise UserError(f"{text} is text. Give --tokenizer: the model's tokenizer.json, its folder or its hub name.")
+    name = str(options.tokenizer)
     try:
         from tokenizers import Tokenizer
     except ImportError:
@@ -88,16 +88,18 @@ def _load_tokenizer(name: str, fixed_length: int | None, max_length: int | None)
     path = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
     try:
         is_local = path.exists() or path.suffix == ".json"
-        tokenizer = Tokenizer.from_file(str(path)) if is_local else Tokenizer.from_pretrained(name)
+        return Tokenizer.from_file(str(path)) if is_local else Tokenizer.from_pretrained(name)
     except Exception as error:  # The library raises plain exceptions.
         raise UserError(
             f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0].rstrip('.')}. "
             "Give a tokenizer.json, its folder, or the name of a model that has one. "
             "For a model without one, transformers' tokenizer.save_pretrained(folder) writes it."
         ) from None
+
+
+def _fit_lengths(tokenizer: "Tokenizer", fixed_length: int | None, max_length: int | None) -> None:
     pads = (tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>"))
     pad = tokenizer.padding["pad_id"] if tokenizer.padding else next((id_ for id_ in pads if id_ is not None), 0)
     own_length = tokenizer.truncation["max_length"] if tokenizer.truncation else DEFAULT_LENGTH
     tokenizer.enable_truncation(min(filter(None, (fixed_length, max_length)), default=own_length))
     tokenizer.enable_padding(pad_id=pad, length=fixed_length)
-    return tokenizer

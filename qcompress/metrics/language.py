@@ -5,10 +5,10 @@ import numpy as np
 from qcompress.data.padding import real_tokens
 from qcompress.metrics.classes import are_chances
 from qcompress.metrics.paired import NotApplicable, Pair, Scored, first_outputs
+from qcompress.model.decoders import is_state_name, is_token_name
 from qcompress.plan import Array
 
 _NEEDS = "needs token ids [batch, tokens] as an input, and scores [batch, tokens, vocabulary] as the first output"
-_OTHER_INPUTS = ("mask", "type", "segment", "pos")
 _CHUNK = 1 << 18
 
 
@@ -29,7 +29,7 @@ def predicts_next_tokens(pair: Pair) -> bool:
         ids = _token_ids(pair, scores)
     except NotApplicable:
         return False
-    is_state = any(hint in next(iter(pair.expected)).lower() for hint in ("hidden", "embed", "state"))
+    is_state = is_state_name(next(iter(pair.expected)))
     real = real_tokens(pair.feed)
     echoes = (scores[0].argmax(1) == ids[0])[slice(None) if real is None or real.shape != ids.shape else real[0]]
     return bool(ids.max() < scores.shape[2] and not is_state and echoes.mean() < 0.5)
@@ -37,8 +37,7 @@ def predicts_next_tokens(pair: Pair) -> bool:
 
 def _token_ids(pair: Pair, scores: Array) -> Array:
     for name, ids in pair.feed.items():
-        is_other = any(hint in name.lower() for hint in _OTHER_INPUTS)
-        if not is_other and ids.dtype.kind in "iu" and scores.ndim == 3 and ids.shape == scores.shape[:2]:
+        if is_token_name(name) and ids.dtype.kind in "iu" and scores.ndim == 3 and ids.shape == scores.shape[:2]:
             return ids
     raise NotApplicable(_NEEDS)
 
