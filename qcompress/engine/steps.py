@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qcompress.engine import arithmetic, layout, recurrent, spatial  # noqa: F401  (they fill the table)
+from qcompress.engine.fused import FUSED_OPS
 from qcompress.engine.table import OPS, require
 from qcompress.model.graph import Model, node_key, standard_op, values_of
 from qcompress.model.single_node import NodeRunner, variables_read
@@ -36,7 +37,7 @@ class Step:
         self.reads = variables_read(node)
         self.frees: list[str] = []
         """The values that no later step reads."""
-        self._op = OPS.get(standard_op(node))
+        self._op = OPS.get(standard_op(node)) or FUSED_OPS.get(standard_op(node))
         self._attrs = {"num_outputs": len(node.outputs), **node.attrs} if node.op == "Split" else node.attrs
         self._fallback = NodeRunner(node, header)
         self._constants: dict[str, Value] = {}
