@@ -12,7 +12,7 @@ from qcompress.plan import Array
 MAX_SQNR = 200.0
 """What identical outputs report, as JSON has no infinity."""
 
-_CHUNK = 1 << 19
+_CHUNK, _CACHED = 1 << 19, 1 << 15
 _LEAST_VALUES = 4
 """A channel whose power lies in fewer values than this is too chancy to judge alone. Those are judged together."""
 
@@ -81,6 +81,8 @@ class Signal:
 
     def _add_samples(self, expected: Array, actual: Array, axes: tuple[int, ...]) -> Array:
         def sums(a: Array, b: Array) -> Array:
+            if len(a) == 1 and axes == (a.ndim - 1,) and a.size > _CHUNK:
+                return _row_sums(*(values.reshape(-1, a.shape[-1]) for values in (a, b)))
             signal, noise = np.square(a), np.square(error := b - a, out=error)
             found = [values.reshape(len(a), -1).sum(1) for values in (signal, noise)]
             for axis in axes:
@@ -117,6 +119,20 @@ class Signal:
             if (sparse := ~dense & (signal > 0)).any() and signal[sparse].sum() >= _LEAST_VALUES * peak[sparse].max():
                 found.append(Channel(decibels(signal[sparse].sum(), noise[sparse].sum()), axis, None))
         return min(found, key=lambda channel: channel.sqnr, default=None)
+
+
+def _row_sums(expected: Array, actual: Array) -> Array:
+    """One large sample's signal and noise, then its channels' three figures. A few rows at a time stay in the cache."""
+    step = max(_CACHED // expected.shape[1], 1)
+    scratch, totals = np.empty_like(expected[:step]), np.zeros((3, *expected[:step].shape), expected.dtype)
+    for start in range(0, len(expected), step):
+        a, b = expected[start : start + step], actual[start : start + step]
+        squares, (signal, noise, peak) = scratch[: len(a)], totals[:, : len(a)]
+        signal += np.square(a, out=squares)
+        np.maximum(peak, squares, out=peak)
+        noise += np.square(np.subtract(b, a, out=squares), out=squares)
+    powers = totals[:2].sum(1)
+    return np.concatenate([powers.sum(1), *powers, totals[2].max(0)])
 
 
 def _channel_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
