@@ -1,11 +1,15 @@
 """How much an error in each value of an output counts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+import onnx
 
 from qcompress.data.padding import real_rows
+from qcompress.model.decoders import scores_output
 from qcompress.plan import Array
+
+NoiseMeasure = Callable[[Sequence[Array], Sequence[Array], Array | None, float], float]
 
 _MIN_VALUES_A_CHANNEL = 16
 _ORDINARY_SPREAD = 4
@@ -38,6 +42,50 @@ def relative_noise(expected: Iterable[object], actual: Iterable[Array], mask: Ar
             with np.errstate(invalid="ignore", over="ignore"):
                 total += min(np.nansum(np.square((after - before) * output_weights(before, mask))), most)
     return float(total)
+
+
+def chances_of(scores: Array) -> Array:
+    """The softmax, in float32."""
+    chances: Array = np.subtract(scores, scores.max(-1, keepdims=True), dtype=np.float32)
+    np.exp(chances, out=chances)
+    chances /= chances.sum(-1, keepdims=True)
+    return chances
+
+
+def token_shares(scores: Array, mask: Array | None) -> Array:
+    """What each token counts for in a mean."""
+    real = real_rows(mask, scores.shape)
+    real = np.ones(scores.shape[:-1], bool) if real is None else real
+    return np.asarray(real / max(real.sum(), 1), np.float32)
+
+
+def score_noise(expected: Array, actual: Array, mask: Array | None, most: float) -> float:
+    """Of a decoder's scores: half the variance of their errors among the tokens that it might say, in a mean.
+
+    While errors are small, that is the divergence from the reference, and about the share by which perplexity rises.
+    """
+    chances = chances_of(expected)
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.subtract(actual, expected, dtype=np.float32)
+        errors -= np.vecdot(chances, errors)[..., None]
+        variances = np.vecdot(chances, np.square(errors, out=errors))
+    return float(min(np.nansum(variances * token_shares(expected, mask)) / 2, most))
+
+
+def score_direction(scores: Array, normal: Array, mask: Array | None) -> Array:
+    """From standard normal values: a direction along which an error's expected square is its `score_noise`."""
+    chances = chances_of(scores)
+    direction: Array = np.sqrt(chances) * normal
+    direction -= chances * direction.sum(-1, keepdims=True)
+    direction *= np.sqrt(token_shares(scores, mask) / 2)[..., None]
+    return np.nan_to_num(direction, copy=False)
+
+
+def noise_measure(header: onnx.ModelProto) -> NoiseMeasure:
+    """For a model's outputs. An error in a decoder's cache counts only as far as it reaches the scores."""
+    if scores_output(header.graph) is None:
+        return relative_noise
+    return lambda expected, actual, mask, most: score_noise(expected[0], actual[0], mask, most)
 
 
 def _detail_power(output: Array, weights: Array) -> float:

@@ -17,7 +17,7 @@ from qcompress.model.graph import Model, export_model
 from qcompress.model.stored import Stored
 from qcompress.plan import Array
 from qcompress.progress import Progress
-from qcompress.verify.balance import relative_noise
+from qcompress.verify.balance import NoiseMeasure, noise_measure
 from qcompress.verify.pairing import Cut, find_cuts
 from qcompress.verify.taps import Tapped
 
@@ -54,7 +54,8 @@ def blame_layers(
     before = Tapped(export_model(reference), names[0], {cut.reference: cut.dtypes[0] for cut in cuts})
     after = Tapped(candidate, names[1], {cut.candidate: cut.dtypes[1] for cut in cuts})
     sums, total = np.zeros((len(cuts), 4)), len(feeds) * len(cuts)
-    for done, figures in enumerate(figures for feed in feeds for figures in _measure(before, after, cuts, feed)):
+    noise_of = noise_measure(reference.header)
+    for done, figures in enumerate(each for feed in feeds for each in _measure(before, after, cuts, feed, noise_of)):
         sums[done % len(cuts)] += figures
         progress("Ranking layers", done + 1, total)
     found = []
@@ -71,7 +72,9 @@ def blame_layers(
     return sorted(found, key=lambda entry: (entry[0].output_sqnr, entry[0].own_sqnr))
 
 
-def _measure(before: Tapped, after: Tapped, cuts: list[Cut], feed: Feed) -> Iterator[tuple[float, float, float, float]]:
+def _measure(
+    before: Tapped, after: Tapped, cuts: list[Cut], feed: Feed, noise_of: NoiseMeasure
+) -> Iterator[tuple[float, float, float, float]]:
     (expected, outputs), (actual, _), mask = before.run(feed, {}), after.run(feed, {}), token_mask(feed)
     given = {
         cut.candidate: expected[cut.reference]
@@ -90,11 +93,7 @@ def _measure(before: Tapped, after: Tapped, cuts: list[Cut], feed: Feed) -> Iter
         given[cut.candidate] = wanted * factors if cut.rescaled else wanted
         result = own[cut.candidate] / factors
         is_sound = (np.isfinite(result) | ~np.isfinite(wanted)).all()
-        effect = (
-            relative_noise(outputs, before.run(feed, {cut.reference: result})[1], mask, _RUINED)
-            if is_sound
-            else _RUINED
-        )
+        effect = noise_of(outputs, before.run(feed, {cut.reference: result})[1], mask, _RUINED) if is_sound else _RUINED
         yield (
             _power(wanted, 0, mask),
             _power(actual[cut.candidate] / factors, wanted, mask),
