@@ -79,7 +79,7 @@ def test_nbits_stays_low_bit_in_memory_and_stores_a_tied_weight_once(bits, tmp_p
     found = kernels(summary.output)
     assert (found["MatMulNBits"], found["GatherBlockQuantized"], found["MatMul"]) == (2, 1, 0)
     assert max(np.prod(t.dims) for t in stored(optimized(summary.output)) if t.data_type == TensorProto.FLOAT) <= 6000
-    assert summary.output_bytes < 2072 * (96 * bits / 8 + 7) + 3000
+    assert summary.output_bytes < 2072 * (96 * bits / 8 + 11) + 4000  # With a row's scale, factors and bias.
     assert min(summary.comparison.sqnr.values()) > 6 * bits - 9
 
 

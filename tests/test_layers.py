@@ -99,7 +99,7 @@ def test_entropy_and_bytes_worked_by_hand(tmp_path):
     ("format", "vocabulary", "kernels"),
     [
         ("nbits", 300, ["GatherBlockQuantized", "MatMulNBits", "MatMulNBits"]),
-        ("float", 300, ["Gather", "MatMul", "MatMul"]),
+        ("float", 300, ["Gather", "MatMul", "Gemm"]),
     ],
 )
 def test_inspect_counts_a_tied_weight_once(format, vocabulary, kernels, tmp_path):

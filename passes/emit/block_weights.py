@@ -4,9 +4,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from qcompress.errors import UserError
-from qcompress.model.graph import node_key, optional_input, standard_op
-from qcompress.model.layers import is_row_lookup
+from qcompress.model.graph import all_graphs, node_key, optional_input
 from qcompress.model.marks import marked
+from qcompress.model.ties import matrix_readers, row_axis
 from qcompress.passes.builder import Builder, disconnect
 from qcompress.passes.emit.decode_weights import as_type, run_scales
 from qcompress.passes.emit.packing import int64s, words_of
@@ -27,18 +27,18 @@ def block_weights(wiring: Wiring) -> None:
 
     Left to the packed form: other layers, a weight that one of those shares, and an embedding with a codebook.
     """
-    held, top_level = 0, {id(node) for node in wiring.nodes.values()}
+    held, scopes = 0, {id(node): scope for scope in all_graphs(wiring.builder.graph) for node in scope.nodes}
     for name, tensor in wiring.weights.items():
         weight = wiring.plan.weights[name]
         readers = _readers(tensor, weight)
-        if not readers or not all(id(node) in top_level for node in readers):
+        if not readers or not all(id(node) in scopes for node in readers):
             continue
         bits = stored_width(weight, "nbits")
         if all(node.op == "Gather" for node in readers) and (bits or 9) > weight.bits:
             continue
         if bits is None:
             raise UserError(f"nbits cannot hold the outliers of {name!r}, which need over 8 bits. {_REMEDY}")
-        _hold(wiring, tensor, weight, bits, readers)
+        _hold(wiring, tensor, weight, bits, [(node, scopes[id(node)]) for node in readers])
         held += 1
     if not held:
         raise UserError("nbits holds matrix products and embeddings, and this model has none. Give --format packed.")
@@ -48,24 +48,14 @@ def _readers(tensor: gs.Constant, weight: Weight) -> list[gs.Node]:
     """The nodes that use a matrix, directly or transposed; none unless all of them use it by its rows."""
     if len(weight.view.shape) != 2 or tensor.dtype == np.float64:
         return []
-    found = []
-    for node in tensor.outputs:
-        turned = standard_op(node) == "Transpose" and node.attrs.get("perm", [1, 0]) == [1, 0]
-        found += [(user, node.outputs[0], 1) for user in node.outputs[0].outputs] if turned else [(node, tensor, 0)]
-    by_rows = all(_row_axis(node, matrix) == weight.view.row_axes[0] ^ turned for node, matrix, turned in found)
-    return [node for node, _, _ in found] if by_rows else []
+    found = matrix_readers(tensor)
+    by_rows = all(row_axis(tensor, *reader) == weight.view.row_axes[0] for reader in found)
+    return [node for node, _ in found] if by_rows else []
 
 
-def _row_axis(node: gs.Node, matrix: gs.Tensor) -> int | None:
-    if is_row_lookup(node):
-        return 0
-    if standard_op(node) not in ("MatMul", "Gemm") or [t is matrix for t in node.inputs[:2]] != [False, True]:
-        return None
-    is_plain = not node.attrs.get("transA") and node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
-    return 1 - node.attrs.get("transB", 0) if is_plain else None
-
-
-def _hold(wiring: Wiring, tensor: gs.Constant, weight: Weight, bits: int, readers: list[gs.Node]) -> None:
+def _hold(
+    wiring: Wiring, tensor: gs.Constant, weight: Weight, bits: int, readers: list[tuple[gs.Node, gs.Graph]]
+) -> None:
     builder, view, grid = wiring.builder, weight.view, weight.grid
     # A row's one scale repeats, in the largest blocks that divide the row.
     size = grid.blocks.size if grid.blocks else max(math.gcd(view.columns, _ROW_BLOCK), _LEAST_BLOCK)
@@ -78,7 +68,8 @@ def _hold(wiring: Wiring, tensor: gs.Constant, weight: Weight, bits: int, reader
     else:
         scales = as_type(builder, builder.add("Expand", grid.scales[:, None], int64s(1, runs)), tensor.dtype)
     layout = {"bits": bits, "block_size": size}
-    for node in readers:
+    for node, scope in readers:
+        first_new = len(builder.graph.nodes)
         if node.op == "Gather":
             made = _add(builder, node, "GatherBlockQuantized", [codes, node.inputs[1], scales], layout)
             if view.columns % size:
@@ -92,6 +83,9 @@ def _hold(wiring: Wiring, tensor: gs.Constant, weight: Weight, bits: int, reader
         result = node.outputs[0]
         disconnect(node)
         made.inputs[0].outputs[0] = result
+        if scope is not builder.graph:
+            scope.nodes.extend(builder.graph.nodes[first_new:])
+            del builder.graph.nodes[first_new:]
     for turn in list(tensor.outputs):
         disconnect(turn)
 

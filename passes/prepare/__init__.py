@@ -6,12 +6,15 @@ from qcompress.passes.prepare.centre_embeddings import centre_embeddings
 from qcompress.passes.prepare.fold_affine import fold_affine
 from qcompress.passes.prepare.fold_constants import fold_constants
 from qcompress.passes.prepare.fold_gemm_factors import fold_gemm_factors
+from qcompress.passes.prepare.inline_cache_branch import inline_cache_branch
 from qcompress.passes.prepare.lift_constants import lift_constants
 from qcompress.passes.prepare.merge_copies import merge_copies
+from qcompress.passes.prepare.tie_heads import tie_heads
 
 
 def prepare(model: Model) -> None:
-    passes = (lift_constants, fold_constants, fold_gemm_factors, fold_affine, merge_copies, centre_embeddings)
+    folds = (lift_constants, inline_cache_branch, fold_constants, fold_gemm_factors, fold_affine)
+    passes = (*folds, merge_copies, tie_heads, centre_embeddings)
     _tidy(model)  # onnxruntime takes nodes in any order.
     run_passes((step for rewrite in passes for step in (rewrite, _tidy)), model)
 

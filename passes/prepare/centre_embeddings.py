@@ -2,7 +2,9 @@ import numpy as np
 
 from qcompress.model.graph import Model, values_of
 from qcompress.model.layers import find_layers, is_row_lookup
+from qcompress.model.ties import find_ties
 from qcompress.passes.builder import Builder
+from qcompress.passes.emit.packing import int64s
 from qcompress.quantizers.zeros import is_pruned
 
 _WORTHWHILE_SHARE = 0.1
@@ -11,14 +13,17 @@ _WORTHWHILE_SHARE = 0.1
 def centre_embeddings(model: Model) -> None:
     """Take what all rows of an embedding share out of the table, so that its bits go to how they differ.
 
-    before:  Gather(table) -------------------->
-    after:   Gather(table - mean) --> Add(mean) -->
+    before:  Gather(table) -------------------->        Gemm(x, table) ---------------------->
+    after:   Gather(table - mean) --> Add(mean) -->     Gemm(x, table - mean) --> Add(x . mean) -->
 
-    Left alone: a shared or pruned table, and one whose mean holds little of its power.
+    Left alone: a pruned table, one that more than a tied head shares, and one whose mean holds little of its power.
     """
     builder, top_level = Builder(model.graph), {id(node) for node in model.graph.nodes}
-    for layer in find_layers(model.graph):
-        if not is_row_lookup(layer.node) or len(layer.weight.outputs) > 1 or id(layer.node) not in top_level:
+    layers = find_layers(model.graph)
+    heads = {tie.lookups[0]: tie.head.node for tie in find_ties(layers) if len(tie.lookups) == 1}
+    for layer in layers:
+        is_shared = len(layer.weight.outputs) > 1 and layer not in heads
+        if not is_row_lookup(layer.node) or is_shared or id(layer.node) not in top_level:
             continue
         table = values_of(layer.weight)
         mean = table.mean(0, np.float64).astype(table.dtype)
@@ -28,3 +33,7 @@ def centre_embeddings(model: Model) -> None:
             layer.weight.values = table - mean
             rows, result = builder.reroute_output(layer.node)
             builder.add("Add", rows, mean, output=result)
+            if head := heads.get(layer):
+                shifts = builder.add("ReduceSum", builder.add("Mul", head.inputs[0], mean), int64s(1))
+                scores, result = builder.reroute_output(head)
+                builder.add("Add", scores, shifts, output=result)

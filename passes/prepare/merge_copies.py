@@ -12,11 +12,8 @@ def merge_copies(model: Model) -> None:
 
     before:  table --> Gather        copy ---------------> MatMul
     after:   table --> Gather        table --> Transpose --> MatMul
-
-    Left alone: a transposed copy that a subgraph reads.
     """
     builder, outputs = Builder(model.graph), output_names(model.graph)
-    top_level = {id(node) for node in model.graph.nodes}
     weights = {layer.weight_name: layer.weight for layer in find_layers(model.graph) if layer.view.size >= NOTABLE_SIZE}
     originals: dict[object, gs.Constant] = {}
     for name, weight in weights.items():
@@ -24,7 +21,7 @@ def merge_copies(model: Model) -> None:
         if _equal(same := originals.get(_sketch(values)), values):
             merged = same
         elif values.ndim == 2 and _equal(flipped := originals.get(_sketch(values.T)), values.T):
-            merged = builder.add("Transpose", flipped) if {id(node) for node in weight.outputs} <= top_level else None
+            merged = builder.add("Transpose", flipped)
         if merged is None or name in outputs:
             originals[_sketch(values)] = weight
         else:

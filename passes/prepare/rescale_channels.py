@@ -1,9 +1,10 @@
 import numpy as np
 
 from qcompress.model.bundles import Bundle
-from qcompress.model.graph import values_of
+from qcompress.model.graph import optional_input, values_of
 from qcompress.model.layers import Layer
-from qcompress.passes.builder import Builder
+from qcompress.model.ties import Tie
+from qcompress.passes.builder import Builder, set_bias
 from qcompress.passes.prepare.fold_affine import rescale_outputs
 from qcompress.plan import Array
 
@@ -25,6 +26,22 @@ def rescale_channels(builder: Builder, bundle: Bundle, factors: Array) -> None:
             reader.node.inputs[0] = scaled
     for reader in bundle.readers:
         _divide_columns(reader, factors)
+
+
+def rescale_tie(builder: Builder, tie: Tie, factors: Array, mean: Array) -> None:
+    """The same for the columns of a tied table. Its head's input also loses its mean, which goes into the bias.
+
+    before:  Gather(table) --------------------------->   x ------------------------------> Gemm(table)
+    after:   Gather(table / factor) --> Mul(factor) -->   x --> Sub(mean) --> Mul(factor) --> Gemm(table / factor, bias)
+    """
+    head, bias = tie.head.node, optional_input(tie.head.node, 2)
+    set_bias(head, builder.constant(values_of(tie.head.weight) @ mean + (0 if bias is None else values_of(bias))))
+    _divide_columns(tie.head, factors)
+    stored = builder.constant(factors)
+    head.inputs[0] = builder.add("Mul", builder.add("Sub", head.inputs[0], mean), stored)
+    for lookup in tie.lookups:
+        rows, result = builder.reroute_output(lookup.node)
+        builder.add("Mul", rows, stored, output=result)
 
 
 def _divide_columns(layer: Layer, factors: Array) -> None:

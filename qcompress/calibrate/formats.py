@@ -9,6 +9,7 @@ from qcompress.calibrate.regions import after_convs
 from qcompress.choices import STORED_WIDTHS, Format, Precision, check_holds_tables
 from qcompress.errors import UserError
 from qcompress.model.layers import Layer, is_row_lookup
+from qcompress.model.ties import row_axis
 from qcompress.settings import Settings
 
 
@@ -23,7 +24,9 @@ def within_format(
     static = after_convs(graph) if format == "qdq" else set()
     grouped: dict[str, bool] = {}
     for layer in settings:
-        is_product = layer.linear and layer.node.op != "Conv"
+        # nbits also holds the products inside an If or a Loop.
+        is_held = format == "nbits" and row_axis(layer.weight, layer.node, layer.weight) in layer.view.row_axes
+        is_product = (layer.linear or (is_held and len(layer.view.shape) == 2)) and layer.node.op != "Conv"
         is_product &= layer.node.op == "MatMul" or layer.node.inputs[0].name not in static
         fits = format != "float" and (is_product or is_row_lookup(layer.node)) and layer.weight.dtype != "float64"
         grouped[layer.weight_name] = fits or (grouped.get(layer.weight_name, False) and format == "nbits")
