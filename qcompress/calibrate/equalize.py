@@ -1,22 +1,31 @@
 """Evens out channels between layers, as a weight's row shares one scale and a uint8 tensor shares one range."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from qcompress.calibrate.heads import lookup_costs
 from qcompress.calibrate.probe import Probe
 from qcompress.calibrate.regions import after_convs
 from qcompress.model.bundles import Bundle, find_bundles, find_matrix_inputs
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
 from qcompress.model.marks import mark_rescaled
+from qcompress.model.ties import Tie, find_ties
 from qcompress.passes.builder import Builder, tidy
-from qcompress.passes.prepare.rescale_channels import rescale_channels
+from qcompress.passes.prepare.rescale_channels import rescale_channels, rescale_tie
 from qcompress.settings import Settings
 
 _BALANCES = torch.tensor([0, 0.125, 0.25])
 _CAPS = torch.logspace(0, -1.5, 25)
+_TIED_BALANCE = 0.125
+"""Half of what suits plain rounding: error feedback makes up for some of the loud channels."""
+
+_SQUARED_PEAK = 10
+"""Of several hundred normal values."""
+
 _ROUNDS = 12
 _ORDINARY_SPREAD = 6
 _FLOOR = 0.01
@@ -46,8 +55,28 @@ def equalize(model: Model, settings: Mapping[Layer, Settings], probe: Probe, rea
             rescaled = name if bundle.makers else bundle.readers[0].node.inputs[0].name
             probe.tensors[rescaled] = probe.tensors[name].rescaled(factors)
             probe.float32.add(rescaled)
+    for tie in find_ties(free) if realistic else ():
+        _equalize_tie(builder, tie, probe)
     mark_rescaled(model.header, rescaled_names)
     tidy(model.graph)
+
+
+def _equalize_tie(builder: Builder, tie: Tie, probe: Probe) -> None:
+    """A last norm gives a few channels a hundred times the others' size."""
+    seen, scores = (probe.tensors.get(name) for name in (tie.head.node.inputs[0].name, tie.head.key))
+    if seen is None or scores is None or not (seen.variance + seen.mean).isfinite().all():
+        return
+    needs = _floored(_column_energy(tie.head, scores.gain)) / _floored(seen.variance + lookup_costs(tie, probe))
+    factors = ((needs / needs.median()) ** _TIED_BALANCE).float()
+    rows = [probe.tensors.get(lookup.key) for lookup in tie.lookups]
+    rescale_tie(builder, tie, factors.numpy(), seen.mean.numpy())
+    probe.tensors.update(
+        {x.key: found.rescaled(1 / factors) for x, found in zip(tie.lookups, rows, strict=True) if found}
+    )
+    seen = replace(seen, low=seen.low - seen.mean, high=seen.high - seen.mean, mean=0 * seen.mean).rescaled(factors)
+    peak = seen.variance.max() + _SQUARED_PEAK * seen.variance.median()
+    probe.tensors[name := tie.head.node.inputs[0].name] = replace(seen, row_gain=seen.gain.sum() * peak)
+    probe.float32.add(name)
 
 
 def _measured_factors(bundle: Bundle, settings: Mapping[Layer, Settings], probe: Probe) -> Tensor:

@@ -63,6 +63,13 @@ def _positions(layer: Layer, output: Tensor, mask: Array | None) -> Tensor:
     return torch.arange(output.numel() // layer.view.rows) if real is None else torch.from_numpy(np.flatnonzero(real))
 
 
+def token_rows(batches: Sequence[Tensor], masks: Masks) -> Tensor:
+    """`[tokens, channels]`: all the real ones."""
+    reals = (real_rows(mask, batch.shape) for batch, mask in zip(batches, masks, strict=True))
+    parts = (b if real is None else b[torch.from_numpy(real)] for b, real in zip(batches, reals, strict=True))
+    return torch.cat([part.reshape(-1, part.shape[-1]).float() for part in parts])
+
+
 def channel_means(layer: Layer, batches: Sequence[Tensor], masks: Masks) -> Tensor:
     total, count = torch.zeros(layer.view.rows), 0
     for batch, mask in zip(batches, masks, strict=True):

@@ -33,6 +33,18 @@ class Block:
 Curvature = list[Block]
 
 
+@dataclass(frozen=True)
+class Trust:
+    """How far what the samples show holds for other inputs."""
+
+    least_damping: float = 0
+    share_refitted: float = 1
+
+
+FULL_TRUST, TEXT_TRUST = Trust(), Trust(0.15, 0.5)
+"""A few thousand tokens cover few subjects. On others, a whole refit adds more error than the rounding does."""
+
+
 def factor(covariance_of: Callable[[slice], Tensor], columns: int, damping: float, taps: int = 1) -> Curvature:
     """`covariance_of` gives `[groups, k, k]` for a span of columns. `damping` is a share of the mean variance."""
     count = min(-(-columns // MAX_COLUMNS), columns // taps)
@@ -54,13 +66,24 @@ def _factor_block(covariance: Tensor, start: int, damping: float) -> Block:
     return Block(order + start, result.L)
 
 
-def measured_curvature(inputs: Tensor, taps: int) -> Curvature:
-    """From centred input rows `[groups, samples, columns]`, in which each channel has `taps` columns."""
+def measured_curvature(
+    inputs: Tensor, taps: int, trust: Trust = FULL_TRUST, own_costs: Tensor | None = None
+) -> Curvature:
+    """From centred input rows `[groups, samples, columns]`, in which each channel has `taps` columns.
+
+    `own_costs` add to the columns' variances, where the weights have another use in which errors cannot cancel.
+    """
     _, samples, columns = inputs.shape
     # Few samples for many columns leave directions unseen, and rounding would push its error into them.
-    damping = 0.01 + 0.05 * min(columns / samples, 4)
+    damping = max(0.01 + 0.05 * min(columns / samples, 4), trust.least_damping)
     doubt = columns / (columns + samples)
-    return factor(lambda span: _shrunk(gram(inputs[:, :, span]).div_(samples), taps, doubt), columns, damping, taps)
+
+    def covariance(span: slice) -> Tensor:
+        result = _shrunk(gram(inputs[:, :, span]).div_(samples), taps, doubt)
+        result.diagonal(dim1=1, dim2=2).add_(0 if own_costs is None else own_costs[span])
+        return result
+
+    return factor(covariance, columns, damping, taps)
 
 
 def _shrunk(covariance: Tensor, taps: int, doubt: float) -> Tensor:
@@ -86,7 +109,7 @@ def gram(rows: Tensor) -> Tensor:
     return result
 
 
-def refit(weights: Tensor, inputs: Tensor, drift: Tensor, curvature: Curvature) -> Tensor:
+def refit(weights: Tensor, inputs: Tensor, drift: Tensor, curvature: Curvature, trust: Trust = FULL_TRUST) -> Tensor:
     """Ridge regression of `drift [groups, samples, rows]` on the inputs, added to the weights.
 
     The layer then undoes what it can of the error that earlier layers have put into its input.
@@ -97,7 +120,7 @@ def refit(weights: Tensor, inputs: Tensor, drift: Tensor, curvature: Curvature) 
         cross = Block(block.columns - start, block.lower).take(drift.mT @ span).mT / inputs.shape[1]
         half = torch.linalg.solve_triangular(block.lower, cross, upper=False)
         step = torch.linalg.solve_triangular(block.lower.mT, half, upper=True).mT
-        block.put(fitted, block.take(weights) + step)
+        block.put(fitted, block.take(weights).add_(step, alpha=trust.share_refitted))
         if block is not curvature[-1]:
             drift = drift - span @ (fitted - weights)[:, :, start : start + span.shape[2]].mT
         start += span.shape[2]

@@ -1,0 +1,65 @@
+"""Fits an output head from its inputs alone, as its scores for all the samples would not fit in memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qcompress.calibrate.probe import Probe
+from qcompress.calibrate.rows import Masks, token_rows
+from qcompress.calibrate.weights import fit_weight, least_scales, make_problem, weight_without_data
+from qcompress.errors import UserError
+from qcompress.model.decoders import scores_output
+from qcompress.model.graph import Model
+from qcompress.model.layers import Layer
+from qcompress.model.ties import Tie, find_ties
+from qcompress.plan import Array, Weight
+from qcompress.quantizers.curvature import TEXT_TRUST, measured_curvature, refit
+from qcompress.settings import Settings
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: Layer
+    settings: Settings
+    lookup_costs: Tensor | None
+    """If it is tied to an embedding."""
+
+    def fit(
+        self, exact: Sequence[Tensor], rounded: Sequence[Tensor], masks: Masks, on_int8: bool
+    ) -> tuple[Weight, Array | None]:
+        """From its input in the float and in the compressed network: the weight, and the bias's correction."""
+        layer, floor = self.layer, least_scales(self.layer) if on_int8 else None
+        wanted, given = token_rows(exact, masks), token_rows(rounded, masks)
+        if not wanted.isfinite().all():
+            raise UserError(f"On this data, the float model gives {layer.name!r} NaN or infinity. Check the data.")
+        if self.settings.rounding != "feedback" or len(given) < 2 or given.shape != wanted.shape:
+            return weight_without_data(layer, self.settings, floor, None), None
+        matrices, means = torch.from_numpy(layer.matrices()), (wanted.mean(0), given.mean(0))
+        inputs, fitted = (given - means[1])[None], matrices
+        curvature = measured_curvature(inputs, 1, own_costs=self.lookup_costs)
+        if self.lookup_costs is None:  # A refit would change an embedding's rows too.
+            identity = torch.eye(layer.view.columns)[None]
+            fitted = matrices @ refit(identity, inputs, (wanted - given)[None], curvature, TEXT_TRUST)
+        weight = fit_weight(layer, make_problem(layer, self.settings, fitted, curvature, floor), self.settings)
+        values = torch.from_numpy(layer.view.matrices(weight.dequantize()))
+        return weight, (matrices[0] @ means[0] - values[0] @ means[1]).numpy()
+
+
+def find_head(model: Model, settings: Mapping[Layer, Settings], probe: Probe) -> Head | None:
+    """The last layer, if it is tied to an embedding or makes a decoder's scores."""
+    last = list(settings)[-1]
+    if tie := next((tie for tie in find_ties(settings) if tie.head is last), None):
+        return Head(last, settings[last], lookup_costs(tie, probe))
+    is_alone = last.linear and last.node.op != "Conv" and len(last.weight.outputs) == 1
+    return Head(last, settings[last], None) if is_alone and scores_output(model.header.graph) else None
+
+
+def lookup_costs(tie: Tie, probe: Probe) -> Tensor:
+    """By column: what an error in a tied table costs through its lookups, as a variance of the head's input would."""
+    gains = [probe.tensors[layer.key].gain for layer in tie.lookups if layer.key in probe.tensors]
+    scores = probe.tensors.get(tie.head.key)
+    if not gains or scores is None or not scores.gain.sum() > 0:
+        return torch.zeros(tie.head.view.columns)
+    return torch.stack(gains).sum(0) / scores.gain.sum()
