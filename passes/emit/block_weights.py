@@ -4,7 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from qcompress.errors import UserError
-from qcompress.model.graph import all_graphs, node_key, optional_input
+from qcompress.model.graph import all_graphs, optional_input
 from qcompress.model.marks import marked
 from qcompress.model.ties import matrix_readers, row_axis
 from qcompress.passes.builder import Builder, disconnect
@@ -68,6 +68,7 @@ def _hold(
     else:
         scales = as_type(builder, builder.add("Expand", grid.scales[:, None], int64s(1, runs)), tensor.dtype)
     layout = {"bits": bits, "block_size": size}
+    on_int8 = {id(node) for node, use in wiring.uses() if use.kernel != "float"}
     for node, scope in readers:
         first_new = len(builder.graph.nodes)
         if node.op == "Gather":
@@ -75,8 +76,8 @@ def _hold(
             if view.columns % size:
                 made = builder.add("Slice", made, int64s(0), int64s(view.columns), int64s(-1))
         else:
-            use, attrs = wiring.plan.uses.get(node_key(node)), layout | {"K": view.columns, "N": view.rows}
-            attrs |= {"accuracy_level": _INT8_ARITHMETIC} if use and use.kernel != "float" else {}
+            attrs = layout | {"K": view.columns, "N": view.rows}
+            attrs |= {"accuracy_level": _INT8_ARITHMETIC} if id(node) in on_int8 else {}
             by_run = builder.add("Reshape", codes, int64s(view.rows, runs, -1))
             made = _add(builder, node, "MatMulNBits", [node.inputs[0], by_run, scales], attrs)
             made = builder.add("Add", made, bias) if (bias := optional_input(node, 2)) else made
