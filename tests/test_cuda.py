@@ -26,7 +26,7 @@ CUDA_KERNELS = {
         ["Abs", "Cast", "Concat", "Gather", "GatherElements", "Reshape", "ScatterElements", "Shape", "Slice"], ANY
     ),
     **dict.fromkeys(["Add", "Div", "Max", "Mod", "Mul", "ReduceMax"], NUMBERS),
-    "Clip": FLOATS,
+    **dict.fromkeys(["Clip", "Gemm", "ReduceSum", "Sub"], FLOATS),
     "Range": {"FLOAT", "INT32", "INT64"},
     "Round": FLOATS,
 }
