@@ -10,6 +10,7 @@ import msgspec
 from qcompress.errors import UserError, listed
 from qcompress.files import read_text
 from qcompress.model.layers import Layer, end_layers
+from qcompress.model.ties import find_ties
 from qcompress.settings import Config, Recipe, Rule, Settings, is_op, matches
 from qcompress.switchable import switchable_settings
 
@@ -74,10 +75,13 @@ def settle_layers(config: Config, defaults: Settings, layers: Sequence[Layer]) -
         if not any(matches(pattern, layer.names) for layer in layers):
             found = listed(layer.name for layer in layers)
             raise UserError(f"The config's pattern {pattern!r} matches no layer. The layers are named {found}.")
-    settled = {layer: config.settle(defaults, layer.node.op, layer.names) for layer in layers}
+    known: dict[Layer, tuple[str, Sequence[str]]] = {layer: (layer.node.op, layer.names) for layer in layers}
+    for tied in ((*tie.lookups, tie.head) for tie in find_ties(layers)):  # An embedding, under any of its names.
+        known |= dict.fromkeys(tied, ("Gather", [name for layer in tied for name in layer.names]))
+    settled = {layer: config.settle(defaults, *known[layer]) for layer in layers}
     if defaults.table_bits and not config.whole_network:
         wide = msgspec.structs.replace(defaults, act_bits=8)
-        settled |= {layer: config.settle(wide, layer.node.op, layer.names) for layer in end_layers(layers)}
+        settled |= {layer: config.settle(wide, *known[layer]) for layer in end_layers(layers)}
     if any(chosen.method == "bitmixer" for chosen in settled.values()):
         settled = switchable_settings(settled, config)
     first_users: dict[str, Layer] = {}

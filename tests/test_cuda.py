@@ -10,6 +10,7 @@ import pytest
 import torch
 from graphs import CNN, ROOT, SAMPLES, language_net, mixed_net, optimized, save
 from onnx import TensorProto
+from pretended_gpu import PretendedGpu
 from test_cli import invoke
 
 import qcompress
@@ -119,3 +120,15 @@ def test_quantize_train_and_bench_on_a_gpu(tmp_path):
     assert summary.format == "float"
     assert summary.training.best_loss < summary.training.start_loss
     assert np.isfinite(qcompress.bench(summary.output, provider="cuda", seconds=0.1).files[0].p50_ms)
+
+
+@pytest.mark.parametrize(("build", "options"), [(mixed_net, {"act_bits": 4}), (language_net, {})])
+def test_calibration_keeps_its_tensors_on_the_right_device(build, options, tmp_path, monkeypatch):
+    net, output = build()
+    path, data = save(net.model(output), tmp_path), net.data(24)
+    expected = qcompress.quantize(path, tmp_path / "cpu.onnx", data=data, **options)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    with PretendedGpu() as gpu:
+        actual = qcompress.quantize(path, tmp_path / "gpu.onnx", data=data, device="cuda", **options)
+    assert "matmul" in gpu.used
+    assert actual.comparison.sqnr == pytest.approx(expected.comparison.sqnr, abs=0.1)

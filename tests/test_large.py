@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import Net, kernels, run, sqnr
+from graphs import Net, kernels, mixed_net, run, save, sqnr
 
 import qcompress
+from qcompress.calibrate import streams
 from qcompress.model import disk
 from qcompress.quantizers import fit
 
@@ -75,3 +76,15 @@ def test_parked_arrays_keep_their_values(tmp_path):
     parked = list(map(disk.parked, arrays))
     assert all(np.array_equal(a, b) and not np.shares_memory(a, b) for a, b in zip(arrays, parked, strict=True))
     assert bytes(held) == b"open"
+
+
+def test_samples_on_disk_give_the_same_bytes(tmp_path, monkeypatch):
+    net, output = mixed_net()
+    path, options = save(net.model(output), tmp_path), {"data": net.data(64), "samples": 64, "batch_size": 16}
+    qcompress.quantize(path, tmp_path / "memory.onnx", act_bits=4, **options)
+    stowed = []
+    monkeypatch.setattr(streams, "MAX_STREAM_BYTES", 1 << 20)
+    monkeypatch.setattr(streams, "stowed", lambda array: stowed.append(array.nbytes) or disk.stowed(array))
+    qcompress.quantize(path, tmp_path / "disk.onnx", act_bits=4, **options)
+    assert max(stowed) >= disk.BIG_TENSOR_BYTES
+    assert (tmp_path / "disk.onnx").read_bytes() == (tmp_path / "memory.onnx").read_bytes()

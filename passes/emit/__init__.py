@@ -24,6 +24,7 @@ from qcompress.passes.emit.plain_weights import INT4_OPSET, needs_int4_opset, pl
 from qcompress.passes.emit.quantize_activations import quantize_activations
 from qcompress.passes.emit.scale_rows import scale_rows
 from qcompress.passes.emit.set_constants import set_constants
+from qcompress.passes.emit.share_embeddings import share_embeddings
 from qcompress.passes.emit.switch_layers import add_transitions, switch_layers
 from qcompress.passes.emit.wiring import Wiring, stored_width
 from qcompress.plan import Plan
@@ -33,7 +34,15 @@ Passes = tuple[Callable[[Wiring], None], ...]
 _FIRST: Passes = (set_constants, correct_biases, add_transitions)
 _DECODE: Passes = (pack_embeddings, decode_weights)
 _PASSES: dict[Format, Passes] = {
-    "packed": (*_FIRST, *_DECODE, scale_rows, quantize_activations, look_up_activations, switch_layers),
+    "packed": (
+        *_FIRST,
+        *_DECODE,
+        share_embeddings,
+        scale_rows,
+        quantize_activations,
+        look_up_activations,
+        switch_layers,
+    ),
     "qdq": (*_FIRST, plain_weights, scale_rows, quantize_activations),
     "nbits": (*_FIRST, look_up_activations, block_weights, *_DECODE),
     "float": (*_FIRST, *_DECODE, look_up_activations, switch_layers),

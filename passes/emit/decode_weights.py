@@ -9,6 +9,7 @@ from qcompress.model.graph import constants, optional_input, to_variable, values
 from qcompress.model.marks import marked
 from qcompress.passes.builder import Builder
 from qcompress.passes.emit.packing import int64s, unpacked
+from qcompress.passes.emit.patch_integers import patched_integers
 from qcompress.passes.emit.wiring import Wiring, scale_of
 from qcompress.plan import Array, Blocks, Grid, Outliers, Range, Weight
 
@@ -36,10 +37,10 @@ def decode_weights(wiring: Wiring) -> None:
             continue
         zero = wiring.zero_point(tensor.name)
         levels, scales = levels_of(builder, weight, zero, weight.bits), builder.constant(weight.grid.scales)
+        integers = patched_integers(builder, levels, weight) if tensor.name in integer_uses else levels
         if weight.outliers:
             levels = _with_outliers(builder, levels, weight, weight.outliers)
         for node, use in integer_uses.get(tensor.name, ()):
-            integers = as_type(builder, levels, np.int8) if weight.outliers else levels
             node.inputs[1] = integer_weight(builder, integers, scales, weight, zero)
             if use.kernel == "static" and (bias := optional_input(node, 2)):
                 grid = use.table.output if use.table else plan.ranges[node.inputs[0].name]

@@ -1,5 +1,6 @@
 import numpy as np
 
+from qcompress.model.disk import parked
 from qcompress.model.graph import Model, values_of
 from qcompress.model.layers import find_layers, is_row_lookup
 from qcompress.model.ties import find_ties
@@ -30,7 +31,7 @@ def centre_embeddings(model: Model) -> None:
         shared_power = np.square(mean, dtype=np.float32).mean() / (np.square(table, dtype=np.float32).mean() + 1e-30)
         # A row of zeros is often padding, which the model may rely on.
         if len(table) >= 64 and shared_power > _WORTHWHILE_SHARE and table.any(1).all() and not is_pruned(table):
-            layer.weight.values = table - mean
+            layer.weight.values = parked(table - mean)
             rows, result = builder.reroute_output(layer.node)
             builder.add("Add", rows, mean, output=result)
             if head := heads.get(layer):

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from qcompress.model.disk import parked
 from qcompress.model.graph import (
     Model,
     is_float_constant,
@@ -37,7 +38,7 @@ def fold_affine(model: Model) -> None:
 def rescale_outputs(builder: Builder, layer: Layer, factor: Array, shift: Array | float = 0) -> None:
     """Make a Conv or Gemm compute `factor * output + shift`, channel by channel."""
     weight, bias = values_of(layer.weight), optional_input(layer.node, 2)
-    layer.weight.values = (weight * layer.view.spread(factor)).astype(weight.dtype)
+    layer.weight.values = parked((weight * layer.view.spread(factor)).astype(weight.dtype))
     if bias is not None or np.any(shift):
         old = 0 if bias is None else values_of(bias)
         set_bias(layer.node, builder.constant((old * factor + shift).astype(weight.dtype)))

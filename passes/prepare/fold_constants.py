@@ -4,6 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
+from qcompress.model.disk import parked
 from qcompress.model.graph import Model, all_nodes, is_float_constant, output_names, standard_op
 from qcompress.model.single_node import NodeRunner
 from qcompress.passes.builder import Builder, disconnect, redirect_readers
@@ -52,7 +53,7 @@ def fold_constants(model: Model) -> None:
         if sum(values.size for values in results) <= max(freed, _SMALL):
             keeps_name = len(large) == len(large[0].outputs) == len(results) == 1 if large else False
             for tensor, values in zip(node.outputs, results, strict=True):
-                redirect_readers(tensor, gs.Constant(large[0].name if keeps_name else builder.name(), values))
+                redirect_readers(tensor, gs.Constant(large[0].name if keeps_name else builder.name(), parked(values)))
             disconnect(node)
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 
+from qcompress.model.disk import parked
 from qcompress.model.graph import Model, is_float_constant, optional_input, values_of
 from qcompress.model.layers import find_layers
 from qcompress.passes.builder import Builder
@@ -19,7 +20,7 @@ def fold_gemm_factors(model: Model) -> None:
         if node.op != "Gemm" or node.inputs[1] is not weight:
             continue
         if len(weight.outputs) == 1 and (alpha := node.attrs.pop("alpha", 1)) != 1:
-            weight.values = values_of(weight) * alpha
+            weight.values = parked(values_of(weight) * alpha)
         bias = optional_input(node, 2)
         if bias is None:
             node.attrs.pop("beta", None)

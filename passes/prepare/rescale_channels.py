@@ -1,6 +1,7 @@
 import numpy as np
 
 from qcompress.model.bundles import Bundle
+from qcompress.model.disk import parked
 from qcompress.model.graph import optional_input, values_of
 from qcompress.model.layers import Layer
 from qcompress.model.ties import Tie
@@ -48,4 +49,4 @@ def _divide_columns(layer: Layer, factors: Array) -> None:
     view, weight = layer.view, values_of(layer.weight)
     by_column = np.repeat(factors, view.columns * view.groups // len(factors))
     rescaled = view.matrices(weight) / by_column.reshape(view.groups, 1, -1)
-    layer.weight.values = np.ascontiguousarray(view.tensor(rescaled), weight.dtype)
+    layer.weight.values = parked(np.ascontiguousarray(view.tensor(rescaled), weight.dtype))

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from qcompress.model.disk import parked
 from qcompress.model.graph import Model, constants, is_float_constant, output_names, standard_op, values_of
 from qcompress.model.layers import NOTABLE_SIZE
 from qcompress.model.ties import matrix_readers, row_axis
@@ -27,7 +28,7 @@ def tie_heads(model: Model) -> None:
         if not is_inner or axes not in ({0}, {1}) or "Gather" not in ops or len(ops) < 2:
             continue
         if axes == {1}:
-            table.values = np.ascontiguousarray(values_of(table).T)
+            table.values = parked(np.ascontiguousarray(values_of(table).T))
         for node, _ in readers:
             node.inputs[0 if node.op == "Gather" else 1] = table
             if node.op == "MatMul":

@@ -1,21 +1,22 @@
 """The order of work: probe, equalise, choose widths, place, and fit every layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 import torch
 
+from qcompress import team
 from qcompress.calibrate.equalize import equalize
+from qcompress.calibrate.heads import find_head
 from qcompress.calibrate.placement import Placement, place
 from qcompress.calibrate.probe import Probe, Prober
+from qcompress.calibrate.streams import Keeper, fitting_samples
 from qcompress.calibrate.walk import Walk
 from qcompress.calibrate.weights import least_scales, weight_without_data
 from qcompress.choices import Device
 from qcompress.data.dataset import Dataset, Feed
-from qcompress.data.synthetic import synthetic_feeds
-from qcompress.engine.steps import graph_steps, input_values
 from qcompress.mixing import with_switches
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
@@ -28,14 +29,11 @@ from qcompress.search.sensitivity import cautious_ranks, sensitivities_of, shake
 from qcompress.search.widths import open_widths, usual_widths
 from qcompress.settings import Config, Settings
 from qcompress.train.losses import distillation
-from qcompress.verify.session import NamedSession, loading
+from qcompress.verify.session import NamedSession
 
 PROBE_SAMPLES, PROBE_BATCH, PROBE_BYTES = 25, 8, 1 << 30
 SHAKEN_BATCHES = 4
 SURVEYED_SAMPLES = 128
-
-MAX_STREAM_BYTES = 1 << 30
-"""Unless the user gives a number of samples, each of the walk's two networks keeps at most this much."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +58,12 @@ class Planner:
     @torch.no_grad()
     def __init__(self, job: Job) -> None:
         self._job, self._layers, self._data = job, list(job.settings), job.data
-        self._probe, feeds = _probe(job)
-        shaken = {} if job.is_large else shake_weights(job.model, self._layers, feeds[:SHAKEN_BATCHES], job.seed)
-        # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
-        only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0].values())
-        equalize(job.model, job.settings, self._probe, realistic=job.data is not None or only_ids)
+        self._probe, shaken, realistic = team.from_leader(lambda: _examine(job))
+        equalize(job.model, job.settings, self._probe, realistic)
         self._sensitivities = sensitivities_of(self._layers, self._probe, shaken)
         self._ranks = self._sensitivities if job.data else cautious_ranks(self._layers, self._sensitivities)
         if job.data and job.limit_memory:
-            self._data = job.data.subset(slice(max(int(MAX_STREAM_BYTES / max(self._probe.sample_bytes, 1)), 1)))
+            self._data = job.data.subset(slice(fitting_samples(self._probe.sample_bytes)))
 
     @torch.no_grad()
     def plan(self, widths: Mapping[str, int] | None) -> Planned:
@@ -81,16 +76,26 @@ class Planner:
             )
             for layer, chosen in job.settings.items()
         }
-        placement = place(job.model.graph, settings, self._probe, has_data=data is not None)
+        placement = team.from_leader(lambda: place(job.model.graph, settings, self._probe, has_data=data is not None))
         tables: Mapping[str, dict[int, Table]] = {}
         if data is None:
-            plan = _fit_without_data(settings, placement, self._probe, job.progress)
+            plan = team.from_leader(lambda: _fit_without_data(settings, placement, self._probe, job.progress))
+        elif len(data.batches()) < team.size():
+            plan, tables = team.from_leader(lambda: self._walk(settings, placement, data))
         else:
-            walk = Walk(job.model, settings, placement, job.seed)
-            plan, tables = walk.run(data.feeds(), job.progress), walk.tables_by_width
+            own = self._walk(settings, placement, data)
+            plan, tables = team.from_leader(lambda: own)
         plan = with_switches(plan, job.model.graph, [layer for layer in settings if settings[layer].widths], tables)
         plan = msgspec.structs.replace(plan, sensitivities=self._sensitivities)
         return Planned(plan, placement.reasons, len(data) if data else 0)
+
+    def _walk(
+        self, settings: Mapping[Layer, Settings], placement: Placement, data: Dataset
+    ) -> tuple[Plan, dict[str, dict[int, Table]]]:
+        job, keeper = self._job, Keeper.of(data, self._probe.sample_bytes, self._job.device)
+        walk = Walk(job.model, settings, placement, job.seed, find_head(job.model, settings, self._probe), keeper)
+        feeds = (data.read(samples).feed for samples in data.batches()[team.share()])
+        return walk.run(feeds, job.progress), walk.tables_by_width
 
     def menu(self) -> Menu:
         settings = self._job.settings
@@ -120,11 +125,20 @@ class Planner:
         return {n: {bits: found[n] * powers[n] * DISTORTION[bits] for bits in options[n]} for n in options}
 
 
+def _examine(job: Job) -> tuple[Probe, dict[str, float], bool]:
+    """The probe, the sensitivities that it cannot give, and whether its inputs were like real ones."""
+    probe, feeds = _probe(job)
+    shaken = {} if job.is_large else shake_weights(job.model, list(job.settings), feeds[:SHAKEN_BATCHES], job.seed)
+    # Made-up token ids cannot be in the wrong range, as made-up floats and pixels can.
+    only_ids = bool(feeds) and all(array.dtype.kind in "ib" for array in feeds[0].values())
+    return probe, shaken, job.data is not None or only_ids
+
+
 def _probe(job: Job) -> tuple[Probe, list[Feed]]:
     """One sample goes first, to show how many the rest may take at a time."""
     prober, data = Prober(job.model, list(job.settings), job.seed), job.data
     if data is None:
-        feeds = synthetic_feeds(job.model.header, _runner(job.model), job.seed) if job.is_large else list(job.synthetic)
+        feeds = list(job.synthetic)
         for index, feed in enumerate(track(job.progress, "Probing", feeds), 1):
             if index * prober.add(feed, 1) > PROBE_BYTES:
                 return prober.result(), feeds[:index]
@@ -139,18 +153,6 @@ def _probe(job: Job) -> tuple[Probe, list[Feed]]:
         feeds.append(rest.read(samples).feed)
         prober.add(feeds[-1], len(samples))
     return prober.result(), feeds
-
-
-def _runner(model: Model) -> Callable[[Feed], None]:
-    def run(feed: Feed) -> None:
-        values = input_values(model, feed)
-        for step in graph_steps(model):
-            with loading("the model"):
-                values |= step.run(values)
-            for name in step.frees:
-                del values[name]
-
-    return run
 
 
 def _fit_without_data(

@@ -11,10 +11,12 @@ from qcompress.calibrate.regions import after_convs
 from qcompress.data.dataset import Feed
 from qcompress.data.padding import real_rows, token_mask
 from qcompress.engine.steps import Step, Value, graph_steps, input_values, is_float
+from qcompress.model.decoders import scores_output
 from qcompress.model.graph import Model
 from qcompress.model.layers import Layer
+from qcompress.model.ties import find_ties
 from qcompress.plan import Array
-from qcompress.verify.balance import output_weights
+from qcompress.verify.balance import output_weights, score_direction
 
 _GUARDS = ("IsNaN", "IsInf", "Size")
 """Rounding cannot change what they say."""
@@ -60,6 +62,10 @@ class Prober:
         for layer in layers:
             if layer.linear:
                 self._axes |= dict.fromkeys((layer.node.inputs[0].name, layer.key), layer.channel_axis)
+        self._axes |= {layer.key: -1 for tie in find_ties(layers) for layer in tie.lookups}
+        self._scores = scores_output(model.header.graph)
+        # A walk stops short of a decoder's scores.
+        self._unwalked = layers[-1].key if self._scores and layers[-1].linear else None
         self._parts: dict[str, list[Channels]] = defaultdict(list)
         self._float32: set[str] = set()
         self._sample_bytes = 0.0
@@ -67,10 +73,11 @@ class Prober:
     def add(self, feed: Feed, samples: int) -> int:
         """Returns the bytes of all the values that the pass made."""
         values, mask = input_values(self._model, feed), token_mask(feed)
-        self._sample_bytes = max(self._sample_bytes, _forward(self._steps, values) / samples)
+        self._sample_bytes = max(self._sample_bytes, _forward(self._steps, values, self._unwalked) / samples)
         floats = {name: value for name, value in values.items() if is_float(value) and value.numel()}
         wanted = {name: value for name, value in floats.items() if name in self._axes}
-        gradients = _backward(_ends(self._model, self._steps, floats), wanted, mask, self._random)
+        ends = _ends(self._model, self._steps, floats)
+        gradients = _backward(ends, floats.get(self._scores or ""), wanted, mask, self._random)
         for name, value in wanted.items():
             self._parts[name].append(_measure(value.detach(), gradients[name], self._axes[name], mask, samples))
         self._float32 |= {name for name, value in wanted.items() if value.dtype == torch.float32}
@@ -80,7 +87,7 @@ class Prober:
         return Probe({name: _merge(parts) for name, parts in self._parts.items()}, self._float32, self._sample_bytes)
 
 
-def _forward(steps: list[Step], values: dict[str, Value]) -> int:
+def _forward(steps: list[Step], values: dict[str, Value], unwalked: str | None) -> int:
     """Returns the most bytes that a walk would hold at a time."""
 
     def admit(made: Mapping[str, Value]) -> int:
@@ -92,28 +99,31 @@ def _forward(steps: list[Step], values: dict[str, Value]) -> int:
     with torch.enable_grad():
         for step in steps:
             live += admit(step.run(values))
-            peak = max(peak, live)
+            peak = peak if unwalked in values else max(peak, live)
             live -= sum(getattr(values[name], "nbytes", 0) for name in step.frees)
     return peak
 
 
 def _ends(model: Model, steps: list[Step], floats: dict[str, Tensor]) -> list[Tensor]:
     """The outputs, and the inputs of nodes that gradients cannot pass."""
-    names = [tensor.name for tensor in model.graph.outputs]
+    names = [tensor.name for tensor in model.graph.outputs[: 1 if scores_output(model.header.graph) else None]]
     names += [name for step in steps if not step.on_torch and step.node.op not in _GUARDS for name in step.reads]
     return [floats[name] for name in dict.fromkeys(names) if name in floats]
 
 
 def _backward(
-    ends: list[Tensor], floats: dict[str, Tensor], mask: Array | None, random: torch.Generator
+    ends: list[Tensor], scores: Tensor | None, floats: dict[str, Tensor], mask: Array | None, random: torch.Generator
 ) -> dict[str, Tensor | None]:
     if not ends or not floats:
         return dict.fromkeys(floats)
-    # The worst end's noise lies between the mean over the ends and the sum.
-    weights = (torch.from_numpy(output_weights(end.detach().numpy(), mask)) / len(ends) ** 0.25 for end in ends)
-    directions = [
-        torch.randn(e.shape, generator=random).mul_(w).to(e.dtype) for e, w in zip(ends, weights, strict=True)
-    ]
+    directions = []
+    for end in ends:
+        values, noise = end.detach().numpy(), torch.randn(end.shape, generator=random)
+        if end is scores:
+            noise = torch.from_numpy(score_direction(values, noise.numpy(), mask))
+        else:  # The worst end's noise lies between the mean over the ends and the sum.
+            noise *= torch.from_numpy(output_weights(values, mask)) / len(ends) ** 0.25
+        directions.append(noise.to(end.dtype))
     gradients = torch.autograd.grad(ends, list(floats.values()), directions, allow_unused=True)
     return dict(zip(floats, gradients, strict=True))
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompress import team
 from qcompress.data.padding import real_rows
 from qcompress.engine.spatial import Window
 from qcompress.model.layers import Layer
@@ -29,10 +30,12 @@ class RowSampler:
         wanted = min(
             max(ROWS_A_COLUMN * columns, MIN_ROWS), max(_MAX_VALUES // (columns * layer.view.groups), 2 * columns)
         )
-        share = min(wanted / max(sum(map(len, positions)), 1), 1)
-        orders = (torch.randperm(len(real), generator=random)[: math.ceil(len(real) * share)] for real in positions)
-        self._picks = [real[order.sort().values] for real, order in zip(positions, orders, strict=True)]
-        self.count = sum(map(len, self._picks))
+        # Every process draws for all batches, so that the rows are those that one process would pick.
+        lengths = team.gathered([len(real) for real in positions])
+        share = min(wanted / max(sum(lengths), 1), 1)
+        orders = [torch.randperm(length, generator=random)[: math.ceil(length * share)].clone() for length in lengths]
+        self._picks = [real[order.sort().values] for real, order in zip(positions, orders[team.share()], strict=True)]
+        self.count, self.total = sum(map(len, self._picks)), sum(map(len, orders))
 
     def outputs(self, batches: Sequence[Tensor]) -> Tensor:
         """`[groups, samples, rows]`"""
@@ -75,5 +78,5 @@ def channel_means(layer: Layer, batches: Sequence[Tensor], masks: Masks) -> Tens
     for batch, mask in zip(batches, masks, strict=True):
         rows = batch.movedim(layer.channel_axis, -1).reshape(-1, layer.view.rows)
         rows = rows if mask is None else rows[_positions(layer, batch, mask)]
-        total, count = total + rows.sum(0, dtype=torch.float32), count + len(rows)
-    return total / max(count, 1)
+        total, count = total + rows.sum(0, dtype=torch.float32).cpu(), count + len(rows)
+    return team.summed(total) / team.summed(torch.tensor(count)).clamp(min=1)

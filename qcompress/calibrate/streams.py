@@ -1,6 +1,6 @@
 """What a walk keeps of each batch. Beyond a fixed number of them, that lies on disk."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -27,16 +27,21 @@ def fitting_samples(sample_bytes: float) -> int:
 class Keeper:
     resident: int
     """The batches that stay in memory."""
+    device: str
 
     @classmethod
     def of(cls, data: Dataset, sample_bytes: float, device: str) -> "Keeper":
         fitting = fitting_samples(sample_bytes)
         if device != "cpu" or len(data) <= min(fitting, _USUAL_SAMPLES):
-            return cls(len(data))
-        return cls(min(fitting // 2, _USUAL_SAMPLES) // data.batch_size)
+            return cls(len(data), device)
+        return cls(min(fitting // 2, _USUAL_SAMPLES) // data.batch_size, device)
 
     def kept(self, index: int, values: dict[str, Value]) -> dict[str, Value]:
         return values if index < self.resident else {name: _stowed(value) for name, value in values.items()}
+
+    def change(self, stream: Stream, name: str, function: Callable[[Tensor], Tensor]) -> None:
+        for index, values in enumerate(stream):
+            values |= self.kept(index, {name: function(values[name])})
 
     def stream(self, batches: Iterable[dict[str, Value]]) -> Stream:
         return [self.kept(index, values) for index, values in enumerate(batches)]

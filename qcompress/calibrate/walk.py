@@ -10,14 +10,18 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
+from qcompress import team
+from qcompress.calibrate.heads import Head
 from qcompress.calibrate.placement import Placement
 from qcompress.calibrate.regions import MOVING_OPS
 from qcompress.calibrate.rows import RowSampler, channel_means
+from qcompress.calibrate.streams import Keeper, Stream
 from qcompress.calibrate.weights import MIN_SCALE, fit_weight, make_problem, weight_without_data
 from qcompress.data.dataset import Feed
 from qcompress.data.padding import token_mask
-from qcompress.engine.steps import Step, Value, graph_steps, input_values
+from qcompress.engine.steps import Step, graph_steps, input_values
 from qcompress.errors import UserError
+from qcompress.model.decoders import cache_axes
 from qcompress.model.graph import (
     RANDOM_OPS,
     Model,
@@ -32,18 +36,26 @@ from qcompress.model.layers import Layer
 from qcompress.plan import ROW_RANGE, Array, Plan, Range, Table, Use, Weight
 from qcompress.progress import Progress, track
 from qcompress.quantizers.activation import choose_range, round_rows, round_to_range, row_peaks
-from qcompress.quantizers.curvature import measured_curvature, refit
+from qcompress.quantizers.curvature import FULL_TRUST, TEXT_TRUST, measured_curvature, refit, row_count
 from qcompress.quantizers.fit import Problem
 from qcompress.quantizers.tables import code_counts, fit_table, fit_tables, look_up
 from qcompress.settings import Settings
 
-Stream = list[dict[str, Value]]
-"""For each batch, the values that later nodes still need."""
-
 
 class Walk:
-    def __init__(self, model: Model, settings: Mapping[Layer, Settings], placement: Placement, seed: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: Mapping[Layer, Settings],
+        placement: Placement,
+        seed: int,
+        head: Head | None,
+        keeper: Keeper,
+    ) -> None:
+        self._head = None if head and head.layer.key in placement.reads else head
         self._model, self._settings, self._placement = model, settings, placement
+        self._keeper = keeper
+        self._trust = TEXT_TRUST if cache_axes(model.header.graph) else FULL_TRUST
         self._random = torch.Generator().manual_seed(seed)
         self._outputs = output_names(model.graph)
         self._exact: Stream = []
@@ -57,14 +69,15 @@ class Walk:
         """Of the switchable layers, which the walk runs at their top width."""
 
     def run(self, feeds: Iterable[Feed], progress: Progress) -> Plan:
-        for feed in feeds:
-            self._exact.append(input_values(self._model, feed))
+        """Under torchrun, `feeds` are this process's share, and every statistic is summed over all."""
+        for index, feed in enumerate(feeds):
+            self._exact.append(self._keeper.kept(index, input_values(self._model, feed, self._keeper.device)))
             self._masks.append(token_mask(feed))
         self._quantized = [dict(values) for values in self._exact]
         layers: dict[str, list[Layer]] = {}
         for layer in self._settings:
             layers.setdefault(layer.key, []).append(layer)
-        steps = graph_steps(self._model)
+        steps = graph_steps(self._model, self._keeper.device)
         needed = [i for i, step in enumerate(steps) if step.key in layers or step.key in self._placement.reads]
         for step in track(progress, "Calibrating", steps[: max(needed, default=-1) + 1]):
             self._advance(step, layers.get(step.key, []))
@@ -77,20 +90,24 @@ class Walk:
         inputs, targets, is_random = self._quantized_inputs(step), [], step.node.op in RANDOM_OPS
         if layers and layers[0].linear:
             self._narrow(inputs, step.reads[0], layers[0])
-        for exact, values in zip(self._exact, inputs, strict=True):
-            exact.update(step.run(exact))
+        if self._head and self._head.layer in layers:
+            return self._fit_head(self._head, step.reads[0], inputs)
+        for index, (exact, values) in enumerate(zip(self._exact, inputs, strict=True)):
+            exact.update(self._keeper.kept(index, step.run(exact)))
             if is_random or (layers and layers[0].linear):
                 # Where shapes depend on values the two networks can part, and the float node is the next best guide.
                 paired = all(exact[name].shape == values[name].shape for name in step.reads[:1])
                 targets.append((exact if paired else step.run(values))[step.key])
-            _free(exact, step)
+            step.free(exact)
         if is_random:  # Both networks get the same draws, or the later layers would be fitted to chance.
             outputs = [{step.key: target} for target in targets]
         elif targets:
             outputs = self._run_layer(step, layers[0], inputs, targets)
         else:
-            weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer)) for layer in layers}
-            outputs = [step.run(inputs.pop(0) | weights) for _ in self._quantized]
+            # A tied table stays float until its head has been reached.
+            ready = [layer for layer in layers if not self._head or layer.weight is not self._head.layer.weight]
+            weights = {layer.weight_name: self._tensor(layer) for layer in ready}
+            outputs = self._keeper.stream(step.run(inputs.pop(0) | weights) for _ in self._quantized)
         for tensor in step.node.outputs:
             if tensor.name in self._placement.writes and not self._is_rectified_term(tensor):
                 moved = step.node.op in MOVING_OPS
@@ -102,21 +119,28 @@ class Walk:
                 self._round(outputs, tensor.name, grid)
         for values, made in zip(self._quantized, outputs, strict=True):
             values.update(made)
-            _free(values, step)
+            step.free(values)
+
+    def _fit_head(self, head: Head, source: str, inputs: Stream) -> None:
+        key, name, kernels = head.layer.key, head.layer.weight_name, self._placement.kernels
+        exact, rounded = (team.gathered([v[source].cpu() for v in stream]) for stream in (self._exact, inputs))
+        masks = team.gathered(self._masks)
+        self._weights[name], correction = team.from_leader(lambda: head.fit(exact, rounded, masks, key in kernels))
+        self._uses[key] = Use(name, kernels.get(key, "float"), correction, self._tables.get(key))
 
     def _quantized_inputs(self, step: Step) -> Stream:
         """Takes a step's inputs from the compressed stream, as its kernel would see them."""
         inputs = [{name: values[name] for name in step.reads} for values in self._quantized]
         for values in self._quantized:
-            _free(values, step)
+            step.free(values)
         for name in self._placement.reads.get(step.key, ()):
             if name not in self._placement.writes:
                 self._round(inputs, name, self._ranges.get(name) or choose_range([values[name] for values in inputs]))
             elif name not in self._ranges:
                 # The Relu to come hides whatever falls further below zero than the other term can make up.
                 [other] = set(step.reads) - {name}
-                seen = [values[name].maximum(-values[other].clamp(min=0)) for values in inputs]
-                self._round(inputs, name, choose_range(seen))
+                seen = self._keeper.stream({name: v[name].maximum(-v[other].clamp(min=0))} for v in inputs)
+                self._round(inputs, name, choose_range([values[name] for values in seen]))
         return inputs
 
     def _narrow(self, inputs: Stream, name: str, layer: Layer) -> None:
@@ -125,18 +149,17 @@ class Walk:
         narrow = None
         if settings.narrows_input:
             batches = [values[name] for values in inputs]
-            batches = [batch / row_peaks(batch) for batch in batches] if kernel == "dynamic" else batches
             source = ROW_RANGE if kernel == "dynamic" else self._ranges.get(name) or choose_range(batches)
-            counts = np.sum([code_counts(batch, source) for batch in batches], 0)
+            seen = (batch / row_peaks(batch) if kernel == "dynamic" else batch for batch in batches)
+            counts = team.summed(torch.from_numpy(np.sum([code_counts(batch, source) for batch in seen], 0))).numpy()
             self.tables_by_width[layer.key] = fit_tables(counts, source, settings)
             if settings.table_bits:
                 table = self._tables[layer.key] = fit_table(counts, source, settings)
                 narrow = partial(look_up, table=table)
-        for values in inputs:
-            if kernel == "dynamic":
-                values[name] = round_rows(values[name], narrow)
-            elif narrow:
-                values[name] = narrow(values[name])
+        if kernel == "dynamic":
+            self._keeper.change(inputs, name, partial(round_rows, narrow=narrow))
+        elif narrow:
+            self._keeper.change(inputs, name, narrow)
 
     def _is_rectified_term(self, tensor: gs.Tensor) -> bool:
         """Whether a tensor goes only into an integer Add, then a Relu. Its range waits for the other term."""
@@ -147,8 +170,7 @@ class Walk:
 
     def _round(self, stream: Stream, name: str, grid: Range) -> None:
         self._ranges[name] = grid
-        for values in stream:
-            values[name] = round_to_range(values[name], grid)
+        self._keeper.change(stream, name, partial(round_to_range, grid=grid))
 
     def _fit_without_data(self, layer: Layer) -> Weight:
         if layer.weight_name not in self._weights:
@@ -168,18 +190,18 @@ class Walk:
             )
         sampler = RowSampler(layer, targets, self._masks, self._random)
         # A shared weight fitted to one of its layers would suit the others less.
-        if settings.rounding == "feedback" and len(layer.weight.outputs) == 1 and sampler.count > 1:
+        if settings.rounding == "feedback" and len(layer.weight.outputs) == 1 and sampler.total > 1:
             problem = self._regression(
                 layer, sampler.inputs(sources), sampler.outputs(targets) + self._skip_drift(layer, sampler)
             )
-            self._weights[layer.weight_name] = fit_weight(layer, problem, settings)
-        weights = {layer.weight_name: _tensor(layer, self._fit_without_data(layer))}
-        outputs = [step.run(inputs.pop(0) | weights) for _ in sources]
+            self._weights[layer.weight_name] = team.from_leader(lambda: fit_weight(layer, problem, settings))
+        weights = {layer.weight_name: self._tensor(layer)}
+        outputs = self._keeper.stream(step.run(inputs.pop(0) | weights) for _ in sources)
         correction = None
         if settings.rounding == "feedback":
             correction = means - channel_means(layer, [made[key] for made in outputs], self._masks)
             for made in outputs:
-                made[key].movedim(layer.channel_axis, -1).add_(correction)
+                made[key].movedim(layer.channel_axis, -1).add_(correction.to(self._keeper.device))
         kernel = self._placement.kernels.get(key, "float")
         shift = None if correction is None else correction.numpy()
         self._uses[key] = Use(layer.weight_name, kernel, shift, self._tables.get(key))
@@ -202,9 +224,10 @@ class Walk:
         return sampler.outputs([exact[skip] for exact, _ in pairs]) - sampler.outputs([q[skip] for _, q in pairs])
 
     def _regression(self, layer: Layer, inputs: Tensor, targets: Tensor) -> Problem:
-        inputs -= inputs.mean(1, keepdim=True)
-        matrices, curvature = torch.from_numpy(layer.matrices()), measured_curvature(inputs, math.prod(layer.kernel))
-        fitted = refit(matrices, inputs, targets - inputs @ matrices.mT, curvature)
+        inputs -= team.summed(inputs.sum(1, keepdim=True)) / row_count(inputs)
+        matrices = torch.from_numpy(layer.matrices())
+        curvature = measured_curvature(inputs, math.prod(layer.kernel), self._trust)
+        fitted = refit(matrices, inputs, targets - inputs @ matrices.mT, curvature, self._trust)
         floor = self._min_scales(layer) if layer.key in self._placement.kernels else None
         return make_problem(layer, self._settings[layer], fitted, curvature, floor)
 
@@ -219,11 +242,6 @@ class Walk:
             floor[:] = floor.max()
         return torch.from_numpy(floor).float().view(layer.view.groups, -1)
 
-
-def _tensor(layer: Layer, weight: Weight) -> Tensor:
-    return torch.from_numpy(weight.dequantize().astype(layer.weight.dtype))
-
-
-def _free(values: dict[str, Value], step: Step) -> None:
-    for name in step.frees:
-        values.pop(name, None)
+    def _tensor(self, layer: Layer) -> Tensor:
+        values = self._fit_without_data(layer).dequantize().astype(layer.weight.dtype, copy=False)
+        return torch.from_numpy(values).to(self._keeper.device)

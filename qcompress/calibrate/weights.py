@@ -93,7 +93,7 @@ def weight_without_data(layer: Layer, settings: Settings, min_scales: Tensor | N
         means = source.mean / (source.variance + source.mean**2 / 2).mean().sqrt().clamp(min=1e-30)
     # The weights in a row of these go to different outputs, so their errors cannot cancel.
     if settings.rounding == "feedback" and not layer.is_lookup and layer.node.op != "ConvTranspose":
-        curvature = assumed_curvature(matrices, layer.kernel, means)
+        curvature = assumed_curvature(matrices, layer.kernel, means, settings.hurried)
     return fit_weight(layer, make_problem(layer, settings, matrices, curvature, min_scales), settings)
 
 

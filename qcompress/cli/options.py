@@ -56,7 +56,12 @@ data_reading = _group(
     click.option("--labels", type=PATH, help="For images: a folder of true pictures or YOLO boxes, or a COCO file."),
     click.option("--tokenizer", metavar="PATH|NAME", help="For text: a tokenizer.json, its folder, or a hub name."),
     click.option("--text-column", metavar="NAME", multiple=True, help="The column of text; twice for pairs."),
-    click.option("--max-length", type=int, metavar="N", help="Tokens a sample.  [default: the tokenizer's, or 128]"),
+    click.option(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="Tokens a sample.  [default: the tokenizer's, or 128; a decoder's window is 256]",
+    ),
     click.option("--batch-size", type=int, metavar="N", help="Samples to run at a time.  [default: by their size]"),
 )
 

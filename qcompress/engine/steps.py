@@ -1,6 +1,7 @@
 """A graph as a list of steps: torch where the op table has the node, and onnxruntime where it does not."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from qcompress.engine.fused import FUSED_OPS
 from qcompress.engine.table import OPS, require
 from qcompress.model.graph import Model, node_key, standard_op, values_of
 from qcompress.model.single_node import NodeRunner, variables_read
+from qcompress.plan import Array
+from qcompress.verify.session import loading
 
 Value = Any
 """A Tensor, or what onnxruntime gives for a value that torch cannot hold, such as a sequence or strings."""
@@ -25,6 +28,12 @@ def to_value(array: Any, device: str = "cpu") -> Value:
     if isinstance(array, np.ndarray) and array.dtype in _TORCH_TYPES:
         return torch.from_numpy(np.require(array, requirements=["W", "C"])).to(device)
     return array
+
+
+def _unchanged(constant: Array) -> Tensor:
+    """No op writes to its inputs, so a read-only array, as a large model's are, needs no copy."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(np.require(constant, requirements="C"))
 
 
 def is_float(value: Value) -> bool:
@@ -61,13 +70,17 @@ class Step:
         feed = {name: v.numpy(force=True) if isinstance(v := values[name], Tensor) else v for name in self.reads}
         return {name: to_value(array, self._device) for name, array in self._fallback(feed).items()}
 
+    def free(self, values: dict[str, Value]) -> None:
+        for name in self.frees:
+            values.pop(name, None)
+
     def _input(self, tensor: gs.Tensor, values: Mapping[str, Value]) -> Value:
         if not tensor.name or tensor.name in values:
             return values.get(tensor.name)
         if tensor.name not in self._constants:
             # Reading a sub-byte constant would stop graphsurgeon from exporting it.
             require(tensor.dtype in _TORCH_TYPES)
-            self._constants[tensor.name] = to_value(values_of(tensor), self._device)
+            self._constants[tensor.name] = _unchanged(values_of(tensor)).to(self._device)
         return self._constants[tensor.name]
 
 
@@ -83,3 +96,16 @@ def input_values(model: Model, feed: Mapping[str, Any], device: str = "cpu") -> 
     """A feed, with the model's defaults for the optional inputs that it leaves out."""
     defaults = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.header.graph.initializer}
     return {name: to_value(array, device) for name, array in {**defaults, **feed}.items()}
+
+
+def trial_run(model: Model) -> Callable[[Mapping[str, Any]], None]:
+    """Raises a UserError for a feed that the model refuses, without loading all its weights as onnxruntime would."""
+
+    def run(feed: Mapping[str, Any]) -> None:
+        values = input_values(model, feed)
+        for step in graph_steps(model):
+            with loading("the model"):
+                values |= step.run(values)
+            step.free(values)
+
+    return run

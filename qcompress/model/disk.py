@@ -51,7 +51,7 @@ def is_big(size: int) -> bool:
 def mapped(path: Path) -> Array:
     """A file's bytes."""
     with path.open("rb") as file:
-        return np.frombuffer(_map(file, mmap.ACCESS_COPY), np.uint8)
+        return np.frombuffer(_map(file, mmap.ACCESS_READ), np.uint8)
 
 
 def parked(array: Array) -> Array:

@@ -119,8 +119,16 @@ def _float_weights(graph: gs.Graph, fixed: FixedPart, values: dict[int, Array]) 
                 origins[id(node.inputs[slot])] = tensor
                 if node.op == "Reshape" and slot == 0 and any(map(mark_of, ancestors(tensor))):
                     found.append(_Found(node, [tensor], False))  # All that is left of a packed embedding's Gather.
+                if _picks_levels(node) and slot == 0 and np.array_equal(levels := values[id(tensor)], levels.round()):
+                    found.append(_Found(node, [tensor], False))
     layers = [layer for layer in find_layers(graph) if not fixed.holds(layer.node.outputs[0])]
     return found + [_Found(layer.node, [origins.get(id(layer.weight), layer.weight)], False) for layer in layers]
+
+
+def _picks_levels(node: gs.Node) -> bool:
+    """As a tied embedding does from its head's integers."""
+    is_lookup = node.op == "Gather" and len(node.inputs[0].shape) == 2
+    return is_lookup and [(n.op, n.attrs.get("to")) for n in node.outputs[0].outputs] == [("Cast", TensorProto.FLOAT)]
 
 
 def _describe(found: _Found, levels: gs.Tensor | None, values: dict[int, Array], top_level: bool) -> Stored:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from qcompress import team
 from qcompress.errors import UserError
 from qcompress.plan import ROW_FLOOR, ROW_RANGE, Range
 
@@ -27,7 +28,8 @@ def range_between(low: float, high: float) -> Range:
 def choose_range(batches: Sequence[Tensor], bounded: bool = False) -> Range:
     """The range with the least rounding and clipping error. If `bounded`, it never reaches past what the data holds."""
     by_sample = [_by_sample(batch) for batch in batches if batch.numel()] or [torch.zeros(1, 1)]
-    least, most = (torch.cat([reduce(rows, 1) for rows in by_sample]) for reduce in (torch.amin, torch.amax))
+    ends = [torch.stack([rows.amin(1), rows.amax(1)]).cpu() for rows in by_sample]
+    least, most = torch.cat(team.gathered([torch.cat(ends, 1)]), 1)
     low, high, flat = min(float(least.min()), 0), max(float(most.max()), 0), [rows.flatten() for rows in by_sample]
     if not math.isfinite(high - low):
         raise UserError("On this data the float model's activations reach NaN or infinity. Check the data.")
@@ -38,14 +40,15 @@ def choose_range(batches: Sequence[Tensor], bounded: bool = False) -> Range:
     if (excess := float(peaks.max() / peaks.median()) / _USUAL_PEAK_SPREAD) > 1:
         room = 1 if bounded else min(excess, _MAX_HEADROOM)
         return range_between(low * room, high * room)
-    stride = _odd_stride(sum(map(len, flat)) // _SAMPLED_VALUES)
-    values = torch.cat([part[::stride] for part in flat])
-    counts = ((values - low) * (_BINS / (high - low))).int().clamp_(0, _BINS - 1).bincount(minlength=_BINS).float()
+    stride = _odd_stride(int(team.summed(torch.tensor(sum(map(len, flat))))) // _SAMPLED_VALUES)
+    values = torch.cat([part[::stride] for part in flat]).cpu()
+    counts = ((values - low) * (_BINS / (high - low))).int().clamp_(0, _BINS - 1).bincount(minlength=_BINS)
+    counts = team.summed(counts).float()
     centres = low + (torch.arange(_BINS) + 0.5) * ((high - low) / _BINS)
     lows, highs = low * _KEPT, high * _KEPT
     below = (lows[:, None] - centres).clamp(min=0).square() @ counts
     above = (centres - highs[:, None]).clamp(min=0).square() @ counts
-    rounding = ((highs - lows[:, None]) / 255).square() / 12 * values.count_nonzero()
+    rounding = ((highs - lows[:, None]) / 255).square() / 12 * team.summed(values.count_nonzero())
     row, column = divmod(int((rounding + CLIPPING_COST * (below[:, None] + above)).argmin()), len(_KEPT))
     return range_between(float(lows[row]), float(highs[column]))
 

@@ -9,17 +9,21 @@ from qcompress.quantizers.curvature import Curvature, factor, gram
 
 NEIGHBOUR_CORRELATION = 0.6
 SQUARED_MEAN = 0.4
+HURRIED_COLUMNS, _HURRIED_ROWS = 1024, 2048
 WEIGHT_EVIDENCE = 0.25
 """Training turns a layer's rows toward the directions in which its input varies."""
 
 
-def assumed_curvature(weights: Tensor, kernel: Sequence[int], probed_means: Tensor | None) -> Curvature:
+def assumed_curvature(
+    weights: Tensor, kernel: Sequence[int], probed_means: Tensor | None, hurried: bool = False
+) -> Curvature:
     """Neighbouring taps are correlated, and all inputs share a positive mean, as after a ReLU.
 
     The mean makes rounding cancel each row's summed error, which is bias correction without knowing the mean's size.
     `probed_means` are the input channels' on made-up inputs, at unit power. Errors cancel along them too, which costs
     little if they are wrong.
     """
+    weights = weights[:, :: -(-weights.shape[1] // _HURRIED_ROWS)] if hurried else weights
     groups, rows, columns = weights.shape
     taps = torch.ones(1, 1)
     for size in kernel:
@@ -37,4 +41,4 @@ def assumed_curvature(weights: Tensor, kernel: Sequence[int], probed_means: Tens
         by_channel.diagonal(dim1=1, dim2=3).add_(taps[..., None])
         return result
 
-    return factor(covariance, columns, 0.01, len(taps))
+    return factor(covariance, columns, 0.01, len(taps), HURRIED_COLUMNS * hurried)

@@ -10,6 +10,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from qcompress import team
+
 MAX_COLUMNS = 6144
 """Wider layers are split into blocks whose inputs count as unrelated, as time grows with the cube of the width."""
 
@@ -45,9 +47,14 @@ FULL_TRUST, TEXT_TRUST = Trust(), Trust(0.15, 0.5)
 """A few thousand tokens cover few subjects. On others, a whole refit adds more error than the rounding does."""
 
 
-def factor(covariance_of: Callable[[slice], Tensor], columns: int, damping: float, taps: int = 1) -> Curvature:
-    """`covariance_of` gives `[groups, k, k]` for a span of columns. `damping` is a share of the mean variance."""
-    count = min(-(-columns // MAX_COLUMNS), columns // taps)
+def factor(
+    covariance_of: Callable[[slice], Tensor], columns: int, damping: float, taps: int = 1, most: int = 0
+) -> Curvature:
+    """`covariance_of` gives `[groups, k, k]` for a span of columns. `damping` is a share of the mean variance.
+
+    `most` makes the blocks narrower than usual.
+    """
+    count = min(-(-columns // (most or MAX_COLUMNS)), columns // taps)
     spans = [slice(*ends) for ends in pairwise(columns // taps * index // count * taps for index in range(count + 1))]
     return [_factor_block(covariance_of(span), span.start, damping) for span in spans]
 
@@ -73,17 +80,22 @@ def measured_curvature(
 
     `own_costs` add to the columns' variances, where the weights have another use in which errors cannot cancel.
     """
-    _, samples, columns = inputs.shape
+    samples, columns = row_count(inputs), inputs.shape[2]
     # Few samples for many columns leave directions unseen, and rounding would push its error into them.
     damping = max(0.01 + 0.05 * min(columns / samples, 4), trust.least_damping)
     doubt = columns / (columns + samples)
 
     def covariance(span: slice) -> Tensor:
-        result = _shrunk(gram(inputs[:, :, span]).div_(samples), taps, doubt)
+        result = _shrunk(team.summed(gram(inputs[:, :, span])).div_(samples), taps, doubt)
         result.diagonal(dim1=1, dim2=2).add_(0 if own_costs is None else own_costs[span])
         return result
 
     return factor(covariance, columns, damping, taps)
+
+
+def row_count(inputs: Tensor) -> int:
+    """Over all processes."""
+    return int(team.summed(torch.tensor(inputs.shape[1])))
 
 
 def _shrunk(covariance: Tensor, taps: int, doubt: float) -> Tensor:
@@ -117,7 +129,7 @@ def refit(weights: Tensor, inputs: Tensor, drift: Tensor, curvature: Curvature, 
     fitted, start = weights.clone(), 0
     for block in curvature:
         span = inputs[:, :, start : start + block.columns.shape[1]]
-        cross = Block(block.columns - start, block.lower).take(drift.mT @ span).mT / inputs.shape[1]
+        cross = Block(block.columns - start, block.lower).take(team.summed(drift.mT @ span)).mT / row_count(inputs)
         half = torch.linalg.solve_triangular(block.lower, cross, upper=False)
         step = torch.linalg.solve_triangular(block.lower.mT, half, upper=True).mT
         block.put(fitted, block.take(weights).add_(step, alpha=trust.share_refitted))

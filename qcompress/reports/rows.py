@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from qcompress.errors import listed, printable
+from qcompress.model.decoders import is_cache_name
 
 if TYPE_CHECKING:
     from qcompress.metrics.paired import Score
@@ -161,7 +162,9 @@ def _comparison_rows(comparison: "Comparison") -> Iterator[Row]:
     for score in comparison.scores:
         if score.name != "cosine" or score is comparison.scores[0]:
             yield _TITLES.get(score.name, "Own metric"), _score_text(score)
-    for name, decibels in sorted(comparison.sqnr.items(), key=lambda item: item[1])[:_OUTPUTS_SHOWN]:
+    ranked = sorted(comparison.sqnr.items(), key=lambda item: item[1])
+    caches = [item for item in ranked if is_cache_name(item[0])]  # The worst stands for a decoder's dozens.
+    for name, decibels in [item for item in ranked if item not in caches[1:]][:_OUTPUTS_SHOWN]:
         text = f"{decibels:.1f} dB at {name!r}, cosine {comparison.cosine[name]:.4f}"
         if channel := comparison.worst_channels.get(name):
             which = "its sparse channels" if channel.index is None else f"channel {channel.index}"
@@ -236,7 +239,7 @@ def bench_parts(result: "Benchmark") -> Iterator[Part]:
 
 
 def _shapes(shapes: Mapping[str, tuple[int, ...]]) -> str:
-    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items() if 0 not in shape)
 
 
 def _cpu_rows(nodes: Mapping[str, int]) -> Iterator[Row]:

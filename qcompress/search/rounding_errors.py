@@ -44,8 +44,7 @@ def rounding_errors(
             if sampler.count > 1 and inputs.isfinite().all():
                 errors[layer.weight_name] = _by_width(layer, settings[layer], inputs, probe.tensors[step.key].gain)
         for values in stream:
-            for name in step.frees:
-                values.pop(name, None)
+            step.free(values)
     return errors
 
 

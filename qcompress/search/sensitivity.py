@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from qcompress.calibrate.heads import lookup_costs
 from qcompress.calibrate.probe import Probe
 from qcompress.data.dataset import Feed
 from qcompress.data.padding import token_mask
 from qcompress.model.graph import Model, export_model, expose_constants, seed_random_ops, values_of
 from qcompress.model.layers import Layer
-from qcompress.verify.balance import relative_noise
+from qcompress.model.ties import find_ties
+from qcompress.verify.balance import noise_measure
 from qcompress.verify.session import open_session
 
 END_LAYER_FACTOR = 8.0
@@ -26,10 +28,11 @@ _SHAKE = 1 / 16
 def sensitivities_of(layers: Sequence[Layer], probe: Probe, shaken: Mapping[str, float]) -> dict[str, float]:
     """A row's rounding noise follows its mean square weight and its input's variance; the probe gives its gain."""
     measured: dict[str, float] = defaultdict(float, shaken)
+    costs = {tie.head: lookup_costs(tie, probe) for tie in find_ties(layers)}
     for layer in layers:
         source, result = (probe.tensors.get(name) for name in (layer.node.inputs[0].name, layer.key))
         if layer.linear and source and result and len(source.variance) == layer.input_channels:
-            powers = source.variance.view(layer.view.groups, -1).mean(1, keepdim=True)
+            powers = (source.variance + costs.get(layer, 0)).view(layer.view.groups, -1).mean(1, keepdim=True)
             noise = torch.from_numpy(layer.matrices()).square().sum(2) * powers
             measured[layer.weight_name] += float((noise.flatten() @ result.gain).nan_to_num(posinf=0))
     measured = {name: value for name, value in measured.items() if value > 0}
@@ -53,7 +56,8 @@ def _assumed(layers: Sequence[Layer]) -> dict[str, float]:
 
 def shake_weights(model: Model, layers: Sequence[Layer], feeds: Sequence[Feed], seed: int) -> dict[str, float]:
     """The sensitivities that gradients cannot give: add noise to one weight at a time, and run onnxruntime."""
-    shaken = {layer.weight_name: layer for layer in layers if not layer.linear}
+    tied = {tie.head.weight_name for tie in find_ties(layers)}
+    shaken = {layer.weight_name: layer for layer in layers if not layer.linear and layer.weight_name not in tied}
     if not shaken or not feeds:
         return {}
     proto = export_model(model)
@@ -68,7 +72,7 @@ def shake_weights(model: Model, layers: Sequence[Layer], feeds: Sequence[Feed], 
         noisy = (values_of(layer.weight) + uniform * layer.view.spread(sizes)).astype(layer.weight.dtype)
         runs = zip(feeds, expected, strict=True)
         noises = [
-            relative_noise(before, session.run(None, feed | {name: noisy}), token_mask(feed), most=1)
+            noise_measure(model.header)(before, session.run(None, feed | {name: noisy}), token_mask(feed), 1)
             for feed, before in runs
         ]
         sensitivities[name] = statistics.mean(noises) / _SHAKE**2

@@ -108,8 +108,7 @@ class Network(nn.Module):
             for step in self._steps:
                 values |= step.run(values)
                 counts += [self._norms[step.key].aim_at(values[step.key])] if step.key in self._norms else []
-                for name in step.frees:
-                    del values[name]
+                step.free(values)
             for widths in covering_widths(mixer):
                 self(feed, Phase(exact=True, widths=widths, estimating=True))
             if (samples := samples + len(batch)) >= _LEAST_ESTIMATED and min(counts) >= _ENOUGH_VALUES:

@@ -104,11 +104,10 @@ def quantize(
         if data is None:
             check_needs_no_data(settings, act_bits, rules)
         if data is not None or eval_data is not None:
-            inputs, judges = model_inputs(prepared.header), max_drop is not None
+            inputs, judges = model_inputs(file.proto), max_drop is not None
             split = split_data(
                 data, eval_data, inputs, options, samples=samples, seed=seed, trains=trains, judges=judges
             )
-        synthetic = [] if split.calibration or file.is_large else synthetic_feeds(prepared.header, original.run, seed)
         for dataset in filter(None, (split.calibration, split.evaluation)):
             original.run(next(dataset.feeds()))  # Data that the model refuses should fail now, and in its words.
         if split.training:
@@ -118,7 +117,11 @@ def quantize(
 
         # torch loads only once the input has proved good.
         from qcompress.calibrate.planner import Job
+        from qcompress.engine.steps import trial_run
         from qcompress.making import Maker
+
+        run = trial_run(prepared) if file.is_large else original.run
+        synthetic = [] if split.calibration else synthetic_feeds(file.proto, run, seed)
 
         limits = {"limit_memory": not samples, "is_large": file.is_large}
         job = Job(prepared, settings, split.calibration, synthetic, original, rules, seed, device, progress, **limits)
@@ -129,6 +132,6 @@ def quantize(
         found = Search(maker).run(budget) if budget else None
         made = maker.made(found.widths if found else None)
         real = split.evaluation or split.calibration
-        timed = real.read(real.indices[:1]).feed if real else next(iter(synthetic), None)
+        timed = real.read(real.indices[:1]).feed if real else None if file.is_large else next(iter(synthetic), None)
         source = Source(file, original, prepared, layers, timed)
         return team.from_leader(lambda: deliver(made, found, source, delivery, progress))
