@@ -87,6 +87,7 @@ def open_original(file: ModelFile, provider: Device) -> NamedSession:
 
 
 def deliver(made: Made, found: Found | None, source: Source, delivery: Delivery, progress: Progress) -> Summary:
+    source.original.rest()
     outputs, provider, written = delivery.outputs, delivery.provider, delivery.written(made)
     with staged({outputs.archive: archive_parts(made.archive), **written.files(outputs.model)}) as drafts:
         check_standard(draft := drafts[outputs.model], source.file.loadable)

@@ -62,8 +62,8 @@ def test_released_archives_still_open(name, tmp_path):
     np.testing.assert_allclose(run(tmp_path / "model.onnx", feed)[0], expected, atol=2e-3 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", ["v2_tables", "v2_blocks"])
-def test_released_archives_with_tables_and_groups_still_open(name, tmp_path):
+@pytest.mark.parametrize("name", ["v2_tables", "v2_blocks", "v3_mixer"])
+def test_released_archives_with_tables_groups_and_switches_still_open(name, tmp_path):
     """Nor these. Another processor may round a value into the next cell of a table, so they match less closely."""
     qcompress.export(DATA / f"{name}.qcz", tmp_path / "model.onnx")
     feed = dict(np.load(DATA / f"{name}.npz"))

@@ -12,6 +12,9 @@ from onnx import TensorProto
 from qcompress.passes.builder import Builder
 from qcompress.plan import Array
 
+WIDE_WORDS_FROM = 1 << 22
+"""While it loads, onnxruntime holds an int32 for every word. From this size, words have two bytes."""
+
 
 def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.Tensor | None = None) -> gs.Tensor:
     """A tensor equal to `table[codes]`, stored at `bits` a code.
@@ -19,11 +22,12 @@ def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.
     With `picks`, a vector of row numbers, it is `table[codes[picks]]`: each row fills whole bytes and unpacks alone.
     """
     rows = codes.reshape(1, -1) if picks is None else codes
-    per_word, length = -(-8 // bits), rows.shape[1]
-    words = words_of(rows, bits)
-    low = builder.shared(words.astype(np.uint8))
+    plane = 16 if picks is None and codes.size >= WIDE_WORDS_FROM and 16 % bits == 0 else 8
+    per_word, length = -(-plane // bits), rows.shape[1]
+    words = words_of(rows, bits, plane)
+    low = builder.shared(words.astype(f"uint{plane}"))
     index = builder.add("Cast", low if picks is None else builder.add("Gather", low, picks), to=TensorProto.INT32)
-    if high_bits := bits * per_word - 8:
+    if high_bits := bits * per_word - plane:
         high = unpacked(builder, words >> 8, high_bits, np.arange(1 << high_bits, dtype=np.int32) << 8, picks)
         index = builder.add("Add", index, high)
     values = builder.add("Gather", _word_table(builder, bits, per_word, table), index)
@@ -33,8 +37,8 @@ def unpacked(builder: Builder, codes: Array, bits: int, table: Array, picks: gs.
     return builder.add("Reshape", values, int64s(*codes.shape) if picks is None else int64s(-1, length))
 
 
-def words_of(rows: Array, bits: int) -> Array:
-    per_word = -(-8 // bits)
+def words_of(rows: Array, bits: int, plane: int = 8) -> Array:
+    per_word = -(-plane // bits)
     digits = np.pad(rows, ((0, 0), (0, -rows.shape[1] % per_word))).reshape(len(rows), -1, per_word)
     words = np.zeros(digits.shape[:2], np.uint16)
     for place in range(per_word):
@@ -55,5 +59,10 @@ def _word_table(builder: Builder, bits: int, per_word: int, table: Array) -> gs.
         shifted = builder.add("Div", column, (1 << bits * np.arange(per_word)).astype(np.int32))
         return builder.add("Mod", shifted, np.array(1 << bits, np.int32))
 
-    full_table, digits = np.pad(table, (0, (1 << bits) - len(table))), builder.once(("digits", bits), word_digits)
-    return builder.once((bits, table.dtype.str, table.tobytes()), lambda: builder.add("Gather", full_table, digits))
+    full_table, digits = (
+        np.pad(table, (0, (1 << bits) - len(table))),
+        builder.once(("digits", bits, per_word), word_digits),
+    )
+    return builder.once(
+        (bits, per_word, table.dtype.str, table.tobytes()), lambda: builder.add("Gather", full_table, digits)
+    )

@@ -19,11 +19,11 @@ def share_embeddings(wiring: Wiring) -> None:
     for head, use in wiring.uses():
         if not wiring.on_int8(use) or wiring.plan.weights[use.weight].view.row_axes != (0,):
             continue
-        levels, scales, _ = head.inputs[1].inputs[0].inputs
         for node in list(wiring.weights[use.weight].outputs):
             is_lookup = standard_op(node) == "Gather" and node.attrs.get("axis", 0) == 0
             if not is_lookup or id(node) not in top_level or head.op != "Gemm":
                 continue
+            levels, scales, _ = head.inputs[1].inputs[0].inputs
             ids, result = node.inputs[1], node.outputs[0]
             disconnect(node)
             (picked := builder.add("Gather", levels, ids)).inputs[0].name = node.name

@@ -4,6 +4,7 @@ While any such array lives, `parked` moves other big arrays to a scratch file, s
 does not pile up either. Threads keep giving back the memory that reading them takes, so no reader need know.
 """
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -75,6 +76,12 @@ def stowed(array: Array) -> Array:
             "Models over 2 GB and many --samples need room there. Make some, or set TMPDIR to another folder."
         ) from None
     return np.frombuffer(store, array.dtype, array.size, start).reshape(array.shape)
+
+
+def trim_heap() -> None:
+    """glibc keeps what was freed for later, which beside a large model's session is gigabytes that nothing will use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _forget_pages(reference: ref[_Map]) -> None:

@@ -16,6 +16,7 @@ import onnxruntime as ort
 
 from qcompress.choices import Device, check_choice
 from qcompress.errors import UserError
+from qcompress.model.disk import trim_heap
 from qcompress.model.marks import WIDTHS_INPUT
 from qcompress.plan import Array
 
@@ -81,6 +82,7 @@ class Reopening:
 
     @cached_property
     def _session(self) -> ort.InferenceSession:
+        trim_heap()
         return self._open().session
 
     def __getattr__(self, name: str) -> Any:
@@ -88,6 +90,7 @@ class Reopening:
 
     def close(self) -> None:
         vars(self).pop("_session", None)
+        trim_heap()
 
 
 @contextmanager

@@ -1,17 +1,15 @@
 """Generates a model over 2 GB, and measures the time and peak memory of quantizing it."""
 
-import argparse
-import json
-import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 
+import click
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
+from processes import cost
 
+import qcompress
 from qcompress.verify.kernels import open_and_inspect
 
 
@@ -36,30 +34,24 @@ def generate(folder, width, layers):
     np.savez(folder / "large.npz", x0=random.standard_normal((288, width), np.float32))
 
 
-def measured(*arguments):
-    """The command's result, its seconds and CPU seconds, and its peak bytes with mapped files counted."""
-    command, began = [sys.executable, "-m", "qcompress", *map(str, arguments), "--json"], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        result, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
-    return result, time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="It needs about 6 GB.")
-    parser.add_argument("--width", type=int, default=4096)
-    parser.add_argument("--layers", type=int, default=60)
-    parser.add_argument("--data", action="store_true", help="Calibrate on samples.")
-    args = parser.parse_args()
-    generate(args.folder, args.width, args.layers)
-    options = ["--data", args.folder / "large.npz"] if args.data else []
-    summary, seconds, cpu, peak = measured("quantize", args.folder / "large.onnx", *options)
-    size = summary["original_bytes"]
-    print(f"{size / 1e9:.2f} GB to {summary['output_bytes'] / 1e9:.3f} GB in {seconds:.0f} s ({cpu:.0f} CPU s)")
-    print(f"Peak {peak / 1e9:.2f} GB, {peak / size:.2f} of the model")
-    print(open_and_inspect(Path(summary["output"]), "cpu")[1])
-    compared = measured("diff", args.folder / "large.onnx", summary["output"], "--data", args.folder / "large.npz")[0]
-    print("SQNR", compared["comparison"]["sqnr"])
+@click.command(help=__doc__)
+@click.argument("folder", type=Path)
+@click.option("--width", default=4096)
+@click.option("--layers", default=60)
+@click.option("--data", is_flag=True, help="Calibrate on samples.")
+def main(folder, width, layers, data):
+    generate(folder, width, layers)
+    model, samples, output = (folder / name for name in ("large.onnx", "large.npz", "small.onnx"))
+    taken = cost([sys.executable, "-m", "qcompress", "quantize", model, "-o", output, *["--data", samples] * data])
+    with np.load(samples) as arrays:
+        unseen = {"x0": np.random.default_rng(1).standard_normal(arrays["x0"][:32].shape, np.float32)}
+    print(open_and_inspect(output, "cpu")[1])
+    found = qcompress.diff(model, output, data=unseen)
+    size = found.reference_bytes / 1e9
+    print(
+        f"{size:.2f} GB to {found.candidate_bytes / 1e9:.3f} GB in {taken.seconds:.0f} s, SQNR {found.comparison.sqnr}"
+    )
+    print(f"{taken.cpu_seconds:.0f} CPU s, peak {taken.peak_gb:.2f} GB: {taken.peak_gb / size:.2f} of the model")
 
 
 if __name__ == "__main__":
