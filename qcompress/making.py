@@ -19,6 +19,7 @@ from qcompress.search.presets import OutputNoise, switch_errors, with_presets
 from qcompress.train.course import Course, Lesson
 from qcompress.train.loop import Trainer
 from qcompress.train.network import Network
+from qcompress.verify.balance import noise_measure
 from qcompress.verify.compare import Comparer
 from qcompress.verify.session import NamedSession, open_session
 
@@ -88,7 +89,7 @@ class Maker:
         job, keys, noise = self._job, list(plan.mixer.switches), None
         if job.data and not job.config.profile:
             file = NamedSession("The model", open_session(emit(make_archive(job.model, plan), self._delivery.format)))
-            noise = OutputNoise(job.original, file, job.data)
+            noise = OutputNoise(job.original, file, job.data, noise_measure(job.model.header))
         if noise and job.config.sensitivity == "output":
             return with_presets(plan, switch_errors(keys, plan.mixer.widths, noise, job.progress), noise)
         errors = self._planner.errors({plan.uses[key].weight: plan.mixer.widths for key in keys})

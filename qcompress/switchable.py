@@ -66,7 +66,7 @@ def check_switchable(graph: gs.Graph, format: Format, precision: Precision) -> N
 
 def switchable_settings(settled: Mapping[Layer, Settings], config: Config) -> dict[Layer, Settings]:
     """Layers that cannot switch take the default method at one width."""
-    widths = sorted(set(read_widths(config.widths or DEFAULT_WIDTHS)))
+    widths = sorted(set(read_widths(config.widths or config.bits or DEFAULT_WIDTHS)))
     if len(widths) < 2 or widths[:2] == [1, TERNARY]:
         raise UserError(
             f"Bit-Mixer needs at least two widths, and only one of 1 and 1.5, not {listed(f'{w}' for w in widths)}. "

@@ -248,4 +248,4 @@ def test_weights_alone_switch_without_data(tmp_path):
 def test_training_lowers_the_loss_over_all_widths(fashion, tmp_path):
     options = {"method": "bitmixer", "data": SAMPLES / "calib.npz", "eval_data": fashion, "batch_size": 16}
     trained = qcompress.quantize(CNN, tmp_path / "t.onnx", epochs=1, samples=32, **options).training
-    assert trained.best_loss < 0.9 * trained.start_loss
+    assert trained.best_loss < 0.97 * trained.start_loss

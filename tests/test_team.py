@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from graphs import run, save, sqnr
-from test_training import normed_net
+from graphs import Net, run, save, sqnr
 
 import qcompress
 from qcompress.model.archive import read_archive
@@ -31,6 +30,15 @@ qcompress.quantize("model.onnx", "mixer.onnx", method="bitmixer", epochs=1, loss
 qcompress.quantize("model.onnx", "whole.onnx", **training)
 qcompress.quantize("model.onnx", "resumed.onnx", progress=kill, **training)
 """
+
+
+def normed_net():
+    net = Net()
+    x = net.input("x", "N", 3, 10, 10)
+    for channels in (3, 16):
+        x, parts = net.Conv(x, net.normal(16, channels, 3, 3)), [net.normal(16) for _ in range(4)]
+        x = net.Relu(net.BatchNormalization(x, 1 + parts[0], parts[1], parts[2], 1 + abs(parts[3])))
+    return net, net.Conv(x, net.normal(4, 16, 3, 3))
 
 
 def launch(folder, *arguments):
@@ -103,7 +111,8 @@ def test_a_killed_run_resumes_and_only_the_first_process_reports(team):
         "--resume",
         "--json",
     )
-    assert json.loads(done.stdout)["training"]["epochs"] == 3, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["training"]["epochs"] == 3
     assert "epoch 1 of" not in done.stderr
     assert (folder / "resumed.onnx").read_bytes() == (folder / "whole.onnx").read_bytes()
     assert not list(folder.glob("*.checkpoint")) + list(folder.glob(".qcompress*"))

@@ -11,10 +11,11 @@ from qcompress.data.padding import token_mask
 from qcompress.plan import Plan
 from qcompress.progress import Progress, track
 from qcompress.search.menu import DISTORTION, Assignment, Errors, Menu
-from qcompress.verify.balance import relative_noise
+from qcompress.verify.balance import NoiseMeasure
 from qcompress.verify.session import NamedSession
 
-_LEAST_SAMPLES, _MOST_SAMPLES, _ENOUGH_VALUES = 32, 256, 2048
+_LEAST_SAMPLES, _MOST_SAMPLES = 32, 256
+_ENOUGH_VALUES, _MOST_VALUES = 2048, 1 << 24
 _FINALISTS = 4
 _RUINED = 100
 _LEAST_SHARE = 0.02
@@ -24,19 +25,19 @@ _LEAST_SHARE = 0.02
 class OutputNoise:
     """Of a switchable file against the float model, on the same few samples at any widths."""
 
-    def __init__(self, original: NamedSession, file: NamedSession, data: Dataset) -> None:
-        self._file, self._runs = file, []
+    def __init__(self, original: NamedSession, file: NamedSession, data: Dataset, measure: NoiseMeasure) -> None:
+        self._file, self._measure, self._runs = file, measure, []
         samples = values = 0
         for batch in data.subset(slice(_MOST_SAMPLES)):
             self._runs.append((batch.feed, outputs := list(original.run(batch.feed).values())))
             samples, values = samples + batch.count, values + sum(map(np.size, outputs))
-            if samples >= _LEAST_SAMPLES and values >= _ENOUGH_VALUES:
+            if values >= (_ENOUGH_VALUES if samples >= _LEAST_SAMPLES else _MOST_VALUES):
                 break
 
     def __call__(self, widths: Assignment) -> float:
         file = self._file.at_widths(list(widths.values()))
         return statistics.fmean(
-            relative_noise(expected, list(file.run(feed).values()), token_mask(feed), _RUINED)
+            self._measure(expected, list(file.run(feed).values()), token_mask(feed), _RUINED)
             for feed, expected in self._runs
         )
 

@@ -60,7 +60,7 @@ class Trainer:
         if team.size() > 1:  # Widths leave some tensors out of a step. Every process measures the same statistics.
             self._forward = DistributedDataParallel(self.network, find_unused_parameters=True)
         loss = team.from_leader(lambda: self._held_out_loss(plan))
-        standing = Standing(self._fingerprint(loss), loss, loss)
+        standing = Standing(team.from_leader(lambda: self._fingerprint(loss)), loss, loss)
         self._run = Run(self.network, make_optimizer(self.network, plan, course.recipe), standing, {})
 
     def train(self, progress: Progress) -> tuple[Plan, Trained]:
