@@ -249,3 +249,14 @@ def test_training_lowers_the_loss_over_all_widths(fashion, tmp_path):
     options = {"method": "bitmixer", "data": SAMPLES / "calib.npz", "eval_data": fashion, "batch_size": 16}
     trained = qcompress.quantize(CNN, tmp_path / "t.onnx", epochs=1, samples=32, **options).training
     assert trained.best_loss < 0.97 * trained.start_loss
+
+
+def test_layers_between_transposes_switch(tmp_path):
+    """As converted from TensorFlow. Unfenced, such a file aborts onnxruntime as it loads."""
+    net = Net()
+    x = net.input("x", "N", 8, 8, 8)
+    for _ in range(2):
+        x = net.Conv(net.Transpose(x, perm=[0, 3, 1, 2]), net.normal(8, 8, 3, 3), net.normal(8))
+        x = net.Relu(net.Transpose(x, perm=[0, 2, 3, 1]))
+    summary = qcompress.quantize(save(net.model(x), tmp_path), method="bitmixer", epochs=0, data=net.data(40))
+    assert (summary.int8_layers, min(summary.comparison.sqnr.values()) > 12) == (2, True)

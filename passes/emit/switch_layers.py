@@ -66,7 +66,7 @@ class _Switched:
         rounds = _is_static(wiring, self._use) and [reader.op for reader in readers] == ["QuantizeLinear"]
         self._last = readers[0] if rounds else self._node
         if self._on_int8:
-            self._source = channels_last(wiring.builder, self._source.inputs[0].inputs[0], self._rank)
+            self._source = _fenced(wiring.builder, self._source.inputs[0].inputs[0], self._rank)
 
     def replace(self) -> None:
         builder, old = self._wiring.builder, self._last.outputs[0]
@@ -147,6 +147,16 @@ class _Switched:
             return builder.constant(by_predecessor[place])
         before = _place(self._wiring.builder, self._mixer, self._switch.predecessor)
         return builder.add("Gather", builder.constant(by_predecessor), before)
+
+
+def _fenced(builder: Builder, codes: gs.Tensor, rank: int) -> gs.Tensor:
+    """Channels-last codes for the branches. onnxruntime aborts if it removes a DQ and Q pair whose result an If reads,
+    and it makes such pairs around nodes that only move values. A Clip that changes nothing stands between."""
+    [maker], source = codes.inputs, channels_last(builder, codes, rank)
+    is_computed = any(node.op in ("Conv", "Gemm", "Add", "Div") for node in maker.inputs[0].inputs)
+    return (
+        source if maker.op != "QuantizeLinear" or is_computed else builder.add("Clip", source, np.zeros((), np.uint8))
+    )
 
 
 def _is_static(wiring: Wiring, use: Use) -> bool:

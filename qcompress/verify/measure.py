@@ -7,10 +7,11 @@ import onnx
 
 from qcompress.choices import Device
 from qcompress.data.dataset import Dataset, Feed
+from qcompress.model.disk import trim_heap
 from qcompress.progress import Progress
 from qcompress.verify.compare import Comparer, Comparison
 from qcompress.verify.kernels import Kernels, open_and_inspect
-from qcompress.verify.session import NamedSession, cpu_nodes, open_session
+from qcompress.verify.session import NamedSession, Reopening, cpu_nodes, open_session
 from qcompress.verify.timing import best_latencies
 
 
@@ -51,6 +52,12 @@ def measure(
     progress: Progress,
 ) -> Measured:
     session, kernels = open_and_inspect(path, provider)
+    if isinstance(
+        original.session, Reopening
+    ):  # A session that has saved its graph keeps a second copy of the weights.
+        del session
+        trim_heap()
+        session = open_session(path, provider=provider)
     models = original, NamedSession("The compressed model", session)
     comparison = Comparer(*models, {}).run([data], progress) if data else None
     before, after = (None, None) if timed_feed is None else best_latencies(models, timed_feed)
