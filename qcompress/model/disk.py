@@ -27,6 +27,7 @@ BIG_TENSOR_BYTES = 1 << 16
 
 _SCRATCH_BYTES, _ALIGNMENT = 1 << 30, 64
 _FORGET_SECONDS = 0.05
+_M_MMAP_THRESHOLD = -3
 
 
 class _Map(mmap.mmap):
@@ -82,6 +83,12 @@ def trim_heap() -> None:
     """glibc keeps what was freed for later, which beside a large model's session is gigabytes that nothing will use."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def map_big_allocations() -> None:
+    """glibc then maps each by itself. In its heap, gaps between a session's tensors add a sixth to the peak."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _forget_pages(reference: ref[_Map]) -> None:

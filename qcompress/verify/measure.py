@@ -7,7 +7,7 @@ import onnx
 
 from qcompress.choices import Device
 from qcompress.data.dataset import Dataset, Feed
-from qcompress.model.disk import trim_heap
+from qcompress.model.disk import map_big_allocations, trim_heap
 from qcompress.progress import Progress
 from qcompress.verify.compare import Comparer, Comparison
 from qcompress.verify.kernels import Kernels, open_and_inspect
@@ -51,10 +51,10 @@ def measure(
     provider: Device,
     progress: Progress,
 ) -> Measured:
+    if is_large := isinstance(original.session, Reopening):
+        map_big_allocations()
     session, kernels = open_and_inspect(path, provider)
-    if isinstance(
-        original.session, Reopening
-    ):  # A session that has saved its graph keeps a second copy of the weights.
+    if is_large:  # A session that has saved its graph keeps a second copy of the weights.
         del session
         trim_heap()
         session = open_session(path, provider=provider)
