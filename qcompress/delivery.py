@@ -7,7 +7,7 @@ from typing import Self
 from qcompress.choices import Device, Format, Precision
 from qcompress.data.dataset import Dataset, Feed
 from qcompress.errors import UserError
-from qcompress.files import PathLike, staged, write_files
+from qcompress.files import PathLike, check_outputs, staged, write_files
 from qcompress.model.archive import Archive, archive_parts
 from qcompress.model.external import Written, side_file
 from qcompress.model.graph import Model
@@ -89,7 +89,8 @@ def open_original(file: ModelFile, provider: Device) -> NamedSession:
 def deliver(made: Made, found: Found | None, source: Source, delivery: Delivery, progress: Progress) -> Summary:
     source.original.rest()
     outputs, provider, written = delivery.outputs, delivery.provider, delivery.written(made)
-    with staged({outputs.archive: archive_parts(made.archive), **written.files(outputs.model)}) as drafts:
+    check_outputs(files := written.files(outputs.model), source.file.sources)
+    with staged({outputs.archive: archive_parts(made.archive), **files}) as drafts:
         check_standard(draft := drafts[outputs.model], source.file.loadable)
         source.original.rest()
         if source.file.is_large and source.timed_feed is None:
