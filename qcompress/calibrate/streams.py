@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcompress.data.dataset import Dataset
 from qcompress.engine.steps import Value
-from qcompress.model.disk import stowed
+from qcompress.model.disk import map_big_allocations, stowed
 
 Stream = list[dict[str, Value]]
 """For each batch, the values that later nodes still need."""
@@ -34,7 +34,8 @@ class Keeper:
         fitting = fitting_samples(sample_bytes)
         if device != "cpu" or len(data) <= min(fitting, _USUAL_SAMPLES):
             return cls(len(data), device)
-        return cls(min(fitting // 2, _USUAL_SAMPLES) // data.batch_size, device)
+        map_big_allocations()
+        return cls(min(fitting // 4, _USUAL_SAMPLES) // data.batch_size, device)
 
     def kept(self, index: int, values: dict[str, Value]) -> dict[str, Value]:
         return values if index < self.resident else {name: _stowed(value) for name, value in values.items()}

@@ -26,7 +26,7 @@ BIG_TENSOR_BYTES = 1 << 16
 """Smaller ones stay in the graph, where onnxruntime needs shapes and the like."""
 
 _SCRATCH_BYTES, _ALIGNMENT = 1 << 30, 64
-_FORGET_SECONDS = 0.05
+_FORGET_SECONDS = 0.01
 _M_MMAP_THRESHOLD = -3
 
 
@@ -86,7 +86,7 @@ def trim_heap() -> None:
 
 
 def map_big_allocations() -> None:
-    """glibc then maps each by itself. In its heap, gaps between a session's tensors add a sixth to the peak."""
+    """glibc then maps each by itself. In its heap, the gaps between many big tensors add much to the peak."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, 1 << 20)
 
