@@ -30,6 +30,11 @@ class Exceptions:
     least_steps: Tensor | None = None
     """`[groups, rows]`: a row's values are rounded again to multiples of this, where it exceeds the row's scale."""
 
+    @property
+    def held(self) -> Tensor | None:
+        """Whichever mask is given."""
+        return self.zeros if self.outliers is None else self.outliers
+
     def of_rows(self, rows: slice) -> "Exceptions":
         return Exceptions(*(None if part is None else part[:, rows] for part in vars(self).values()))
 
@@ -45,7 +50,7 @@ def round_with_feedback(
     # The work is in half steps, shifted so that a value's integer part is its place in one table for all codebooks.
     zeros = (torch.arange(trials) * _CELLS + _CELLS / 2).repeat_interleave(rows)
     factors, snap = (2 / scales).flatten(1)[:, None], _snapper(codebooks, zeros, scales, exceptions.least_steps)
-    held = exceptions.zeros if exceptions.outliers is None else exceptions.outliers
+    held = exceptions.held
     chosen, errors = weights.new_empty(groups, trials * rows, weights.shape[2]), torch.zeros(groups, trials * rows)
     for block in curvature:
         exact = (block.take(weights).mT.repeat(1, 1, trials) * factors).add_(zeros)

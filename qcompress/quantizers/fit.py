@@ -93,8 +93,7 @@ def _fit_any(problem: Problem, settings: Settings, chosen: Fit | None) -> Fit:
         return _fit_blocks(problem, settings)
     if settings.widths:
         return _fit_nested(problem, settings)
-    zeros, outliers = problem.exceptions.zeros, problem.exceptions.outliers
-    held = zeros if outliers is None else outliers
+    zeros, held = problem.exceptions.zeros, problem.exceptions.held
     weights = problem.weights if held is None else problem.weights * ~held
     norms = _rows(weights, settings).square().mean(-1, keepdim=True).sqrt()
     normalized = (weights / norms.clamp(min=torch.finfo(torch.float32).tiny)).numpy()
@@ -124,7 +123,7 @@ def errors_by_width(problem: Problem, settings: Settings, inputs: Tensor, gains:
     """The squared output error on `inputs` at 1 to 8 bits, with each row's times its gain. Some rows stand for all."""
     assert problem.curvature
     weights, some = problem.weights, _trial_rows(problem.weights)
-    held = problem.exceptions.zeros if problem.exceptions.outliers is None else problem.exceptions.outliers
+    held = problem.exceptions.held
     histograms = _histograms(weights if held is None else weights * ~held, problem.curvature, settings)
     books = [_levels(uniform_codebooks(bits, problem.limit)[0]) for bits in range(1, 9)]
     scales = torch.stack([histograms.best_scales(book).expand(weights.shape[:2]) for book in books], 1) * STRETCHES[2]
